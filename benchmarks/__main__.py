@@ -1,0 +1,149 @@
+"""Checks and times our ops beside stock JAX, PyTorch and the memory floor, on a GPU."""
+
+import argparse
+import datetime
+import functools
+import importlib
+import importlib.util
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+
+import jax_halfops
+from benchmarks import timing
+from benchmarks.case import Case
+
+PEERS = ("default", "jax", "others", "torch")
+
+
+def all_cases() -> Iterator[tuple[str, Case]]:
+    """Each `*_cases.py` has `SUITES`, which maps a suite's name to a function that yields cases."""
+    for path in sorted(Path(__file__).parent.glob("*_cases.py")):
+        for suite, cases in importlib.import_module(f"benchmarks.{path.stem}").SUITES.items():
+            yield from ((suite, case) for case in cases())
+
+
+def time_torch(case: Case, sets: timing.InputSets) -> float:
+    torch = importlib.import_module("torch")
+
+    def call(*tensors: Any) -> None:
+        case.torch(torch, *tensors)
+        torch.cuda.synchronize()
+
+    us = timing.time_blocking(call, [[torch.from_dlpack(x) for x in each] for each in sets]).us
+    torch.cuda.empty_cache()
+    return us
+
+
+def measure(case: Case, peers: list[str], copy_rate: float) -> dict[str, Any]:
+    sets = timing.input_sets(case.inputs)
+
+    def check_and_time(implementation: str | None) -> tuple[timing.Timing, int]:
+        call = jax.jit(functools.partial(case.ours, implementation=implementation))
+        compiled = call.lower(*sets[0]).compile()
+        case.check(compiled(*sets[0]), *sets[0])
+        return timing.time_jax(compiled, sets), compiled.memory_analysis().temp_size_in_bytes
+
+    native, scratch_bytes = check_and_time("native")
+    us = {"native": native.us}
+    if "default" in peers:
+        us["default"] = check_and_time(None)[0].us
+    for name, peer in case.peers.items():
+        if (name if name == "jax" else "others") in peers:
+            us[name] = timing.time_jax(jax.jit(peer), sets).us
+    if "torch" in peers and case.torch:
+        us["torch"] = time_torch(case, sets)
+    return {
+        "case": case.name,
+        "floor_us": round(case.traffic_bytes / copy_rate, 2),
+        "bar_us": case.bar_us,
+        "us": {name: round(time, 2) for name, time in us.items()},
+        "launches_us": [round(time, 2) for _, time in native.kernels],
+        "scratch_bytes": scratch_bytes,
+    }
+
+
+def summary(result: dict[str, Any]) -> str:
+    us, bar = result["us"], result["bar_us"]
+    parts = [f"{result['case']:<52} floor {result['floor_us']:.1f}"]
+    if bar:
+        parts.append(f"bar {bar:g}" + (" MISSED" if us["native"] > bar else ""))
+    parts += [f"{name} {time:.1f}" for name, time in us.items()]
+    return "  ".join([*parts, f"launches {result['launches_us']}"])
+
+
+def environment(peers: list[str], copy_rate: float) -> dict[str, Any]:
+    device = jax.devices()[0]
+    packages = ["jax", "jaxlib", *(["torch"] if "torch" in peers else [])]
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": device.device_kind,
+        "platform": " ".join(device.client.platform_version.split()),
+        "jax_halfops": jax_halfops.__version__,
+        **{name: importlib.import_module(name).__version__ for name in packages},
+        "copy_tb_per_s": round(copy_rate / 1e6, 3),
+    }
+
+
+def parse_arguments(suites: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="regular expressions that select cases by name")
+    parser.add_argument("--suites", nargs="+", choices=suites, default=["bars"])
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=[name for name in PEERS if name != "torch" or importlib.util.find_spec(name)],
+        help="what to time beside implementation='native' (default: all that is installed)",
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases and stop")
+    parser.add_argument("--output", type=Path, default=Path("results.json"))
+    arguments = parser.parse_args()
+    try:
+        arguments.selects = re.compile("|".join(arguments.patterns)).search
+    except re.error as error:
+        parser.error(f"a pattern is not a regular expression: {error}")
+    return arguments
+
+
+def main() -> str | None:
+    known = list(all_cases())
+    arguments = parse_arguments(sorted({suite for suite, _ in known}))
+    cases = [
+        (s, case) for s, case in known if s in arguments.suites and arguments.selects(case.name)
+    ]
+    if not cases:
+        return "no case matches; --list without a pattern shows them"
+    if arguments.list:
+        print(*(case.name for _, case in cases), sep="\n")
+        return None
+    if jax.default_backend() != "gpu":
+        return "the benchmarks need an NVIDIA GPU; `python -m jax_halfops` times any device"
+
+    copy_rate = timing.copy_rate()
+    report = {"environment": environment(arguments.peers, copy_rate), "results": []}
+    print(report["environment"], "times in microseconds", sep="\n")
+    wrong = []
+    for suite, case in cases:
+        try:
+            result = measure(case, arguments.peers, copy_rate)
+        except AssertionError as error:
+            wrong.append(case.name)
+            print(f"{case.name}: WRONG RESULT {error}", flush=True)
+            continue
+        print(summary(result), flush=True)
+        report["results"].append({"suite": suite, **result})
+        arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    return f"wrong results: {', '.join(wrong)}" if wrong else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""What a benchmark case is, and the bars that the headline cases must reach."""
+
+import csv
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+with Path(__file__).with_name("bars.csv").open(newline="", encoding="utf-8") as _file:
+    BARS_US = {row["case"]: float(row["bar_us"]) for row in csv.DictReader(_file)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    # One set of inputs from a random key.
+    inputs: Callable[[jax.Array], Sequence[jax.Array]]
+    # Our call: `(*inputs, implementation=)`.
+    ours: Callable[..., Any]
+    # `(our results, *inputs)`; raises AssertionError if they are wrong.
+    check: Callable[..., None]
+    # The least memory traffic, which the copy rate turns into the floor.
+    traffic_bytes: int
+    # JAX functions of the inputs. "jax" is the call that we replace.
+    peers: Mapping[str, Callable[..., Any]]
+    # Takes the `torch` module and the inputs as tensors.
+    torch: Callable[..., Any] | None = None
+    bar_us: float | None = None

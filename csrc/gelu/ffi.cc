@@ -1,0 +1,7 @@
+#include "handler.h"
+
+namespace halfops {
+
+std::vector<Handler> GeluHandlers() { return {}; }
+
+}  // namespace halfops

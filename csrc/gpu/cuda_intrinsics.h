@@ -1,0 +1,135 @@
+// What a kernel may ask of an NVIDIA GPU. Include gpu/vendor.h, which picks the vendor's version.
+// Every lane of a warp must reach a lane operation together.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "gpu/types.h"
+
+#define HALFOPS_DEVICE __device__ __forceinline__
+// A kernel's largest block, and the blocks that must fit a multiprocessor's registers at once.
+#define HALFOPS_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+
+namespace halfops::gpu {
+
+// Threads and blocks.
+
+HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
+HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
+HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
+HALFOPS_DEVICE uint32_t BlockCount() { return gridDim.x; }
+HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
+
+// The block's Grid::shared_bytes, 16-byte aligned. Kernels declare no other shared memory.
+HALFOPS_DEVICE void* SharedMemory() {
+  extern __shared__ Chunk shared_memory[];
+  return shared_memory;
+}
+
+// Relaxed atomics, which return the old value.
+HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
+HALFOPS_DEVICE uint32_t AtomicOr(uint32_t* to, uint32_t x) { return atomicOr(to, x); }
+HALFOPS_DEVICE uint32_t AtomicMax(uint32_t* to, uint32_t x) { return atomicMax(to, x); }
+
+// Lanes. Only SyncLanes orders memory accesses.
+
+using LaneMask = uint32_t;
+inline constexpr LaneMask kAllLanes = ~LaneMask{0};
+
+HALFOPS_DEVICE void SyncLanes() { __syncwarp(); }
+HALFOPS_DEVICE LaneMask Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) { return __reduce_add_sync(kAllLanes, x); }
+HALFOPS_DEVICE uint32_t LaneMax(uint32_t x) { return __reduce_max_sync(kAllLanes, x); }
+HALFOPS_DEVICE uint32_t LaneMin(uint32_t x) { return __reduce_min_sync(kAllLanes, x); }
+
+// T is an integer or float of 4 or 8 bytes.
+template <typename T>
+HALFOPS_DEVICE T Shuffle(T x, int lane) {
+  return __shfl_sync(kAllLanes, x, lane);
+}
+template <typename T>
+HALFOPS_DEVICE T ShuffleXor(T x, int mask) {
+  return __shfl_xor_sync(kAllLanes, x, mask);
+}
+// The first `distance` lanes keep their own value.
+template <typename T>
+HALFOPS_DEVICE T ShuffleUp(T x, int distance) {
+  return __shfl_up_sync(kAllLanes, x, distance);
+}
+
+// Bits.
+
+HALFOPS_DEVICE int PopCount(uint32_t x) { return __popc(x); }
+HALFOPS_DEVICE int PopCount(uint64_t x) { return __popcll(x); }
+// Both give 32 for zero.
+HALFOPS_DEVICE int LeadingZeros(uint32_t x) { return __clz(static_cast<int>(x)); }
+HALFOPS_DEVICE int TrailingZeros(uint32_t x) { return LeadingZeros(__brev(x)); }
+
+// Byte i of the result is the byte of high:low that nibble i of `selector`, from 0 to 7, names.
+HALFOPS_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+// The low word of high:low >> bits, for bits from 0 to 31.
+HALFOPS_DEVICE uint32_t FunnelShiftRight(uint32_t low, uint32_t high, int bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
+// Two unsigned 16-bit numbers in a word.
+HALFOPS_DEVICE uint32_t MaxU16x2(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+HALFOPS_DEVICE uint32_t MinU16x2(uint32_t a, uint32_t b) { return __vminu2(a, b); }
+// 0xffff in each half whose top bit is set, else 0.
+HALFOPS_DEVICE uint32_t SignMask16x2(uint32_t x) {
+  uint32_t mask;
+  asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(mask) : "r"(x));
+  return mask;
+}
+
+// Floating point. Conversions round to nearest even and keep subnormals.
+
+HALFOPS_DEVICE uint32_t FloatBits(float x) { return __float_as_uint(x); }
+HALFOPS_DEVICE float FloatFromBits(uint32_t bits) { return __uint_as_float(bits); }
+HALFOPS_DEVICE float ToFloat(float x) { return x; }
+HALFOPS_DEVICE float ToFloat(Half x) { return __half2float(__ushort_as_half(x.bits)); }
+HALFOPS_DEVICE float ToFloat(BFloat16 x) { return FloatFromBits(uint32_t{x.bits} << 16); }
+
+// Rounds two floats to the type of the tag, and packs them with `low` in the low half.
+HALFOPS_DEVICE uint32_t RoundPair(Half /*tag*/, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+HALFOPS_DEVICE uint32_t RoundPair(BFloat16 /*tag*/, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// One instruction each: within 2 ulp and 1 ulp, with subnormals in and out flushed to zero.
+HALFOPS_DEVICE float FastExp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+HALFOPS_DEVICE float FastReciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Global memory.
+
+// Loads memory that no thread of this kernel writes.
+HALFOPS_DEVICE Chunk LoadChunk(const Chunk* from) {
+  const uint4 x = __ldg(reinterpret_cast<const uint4*>(from));
+  return {{x.x, x.y, x.z, x.w}};
+}
+// Likewise, and marks it as the first for the caches to evict.
+HALFOPS_DEVICE Chunk LoadChunkOnce(const Chunk* from) {
+  const uint4 x = __ldcs(reinterpret_cast<const uint4*>(from));
+  return {{x.x, x.y, x.z, x.w}};
+}
+
+}  // namespace halfops::gpu

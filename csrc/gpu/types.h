@@ -1,0 +1,60 @@
+// The element types, as plain bits so that every vendor and host code share them, and the
+// description of a device and a launch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace halfops {
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32 };
+
+constexpr int SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Calls `function(T{})` with the element type that `dtype` names.
+template <typename Function>
+auto WithType(DType dtype, Function&& function) {
+  if (dtype == DType::kFloat16) return function(Half{});
+  if (dtype == DType::kBFloat16) return function(BFloat16{});
+  return function(float{});
+}
+
+template <typename T, typename U>
+constexpr T CeilDiv(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T, typename U>
+constexpr T RoundUp(T a, U b) {
+  return CeilDiv(a, b) * b;
+}
+
+namespace gpu {
+
+// The widest access of one thread: 16 aligned bytes.
+struct alignas(16) Chunk {
+  uint32_t word[4];
+};
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // The most that one block may have.
+};
+
+// Grids and blocks are one-dimensional, and blocks are whole multiples of kLanes.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+}  // namespace gpu
+}  // namespace halfops

@@ -1,0 +1,26 @@
+// The Python module: a table of XLA FFI handlers, and what they were built for.
+#include <pybind11/pybind11.h>
+
+#include "gpu/vendor.h"
+#include "handler.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_kernels, module) {
+  py::dict handlers;
+  for (const auto& op :
+       {halfops::TopKHandlers(), halfops::GeluHandlers(), halfops::DotHandlers()}) {
+    for (const halfops::Handler& handler : op) {
+      py::dict stages;
+      stages["execute"] = py::capsule(reinterpret_cast<void*>(handler.execute));
+      if (handler.initialize != nullptr) {
+        stages["initialize"] = py::capsule(reinterpret_cast<void*>(handler.initialize));
+      }
+      handlers[handler.name] = stages;
+    }
+  }
+  module.attr("handlers") = handlers;
+  module.attr("platform") = halfops::gpu::kPlatform;
+  module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("jaxlib_version") = HALFOPS_JAXLIB_VERSION;
+}

@@ -1,0 +1,87 @@
+"""Turns arguments as people write them into tidy ones, or into errors that name the op."""
+
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Implementation = Literal["native", "xla"] | None
+
+NATIVE_DTYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32))
+
+
+def describe(x: Any) -> str:
+    """An array's type as messages show it: `bfloat16[8,512]`."""
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+
+
+def array(op: str, name: str, value: Any) -> jax.Array:
+    """Takes what `jax.numpy` functions take: JAX and NumPy arrays, and scalars."""
+    if isinstance(value, jax.Array):
+        return value
+    problem = f"{op}: {name} must be a numeric array or scalar, got {type(value).__name__}"
+    if value is None or isinstance(value, str):
+        raise TypeError(problem)
+    if isinstance(value, list | tuple):
+        raise TypeError(f"{problem}; wrap it in jnp.asarray")
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{problem} ({error})") from error
+
+
+def _reject_traced(op: str, name: str, value: Any) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: {name} must be known at trace time, but it is traced; "
+            "pass a Python value, or list it in jax.jit's static_argnames"
+        )
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """A static integer of Python, NumPy or JAX."""
+    _reject_traced(op, name, value)
+    problem = f"{op}: {name} must be an integer, got {value!r}"
+    if isinstance(value, bool | np.bool_):
+        raise TypeError(problem)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(problem) from None
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """A static truth value. Strings are refused, since "false" would count as true."""
+    if isinstance(value, bool):
+        return value
+    _reject_traced(op, name, value)
+    if np.isscalar(value) or getattr(value, "shape", None) == ():  # noqa: SIM102
+        if value in (0, 1):
+            return bool(value)
+    raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+
+
+def dtype(op: str, name: str, value: DTypeLike) -> np.dtype:
+    """A dtype, or its name."""
+    try:
+        return jnp.dtype(value)
+    except TypeError:
+        raise TypeError(
+            f"{op}: {name} must be a dtype such as jnp.float32 or 'bfloat16', got {value!r}"
+        ) from None
+
+
+def implementation(op: str, value: Any, *dtypes: np.dtype) -> Implementation:
+    """Checks the `implementation` argument; dtypes that have no kernels turn None into "xla"."""
+    if value is not None and not (isinstance(value, str) and value in ("native", "xla")):
+        raise ValueError(f"{op}: implementation must be None, 'native' or 'xla', got {value!r}")
+    foreign = [each for each in dtypes if each not in NATIVE_DTYPES]
+    if foreign and value == "native":
+        raise TypeError(
+            f"{op}: implementation='native' takes float16, bfloat16 or float32, not {foreign[0]}; "
+            "cast to one of them, or use implementation=None"
+        )
+    return "xla" if foreign else value

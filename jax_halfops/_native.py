@@ -1,0 +1,84 @@
+"""Loads the compiled extension and registers its custom calls, or records why it could not."""
+
+import ctypes
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import jaxlib
+
+_EXTENSION = "jax_halfops._kernels"
+
+
+class _LoadError(Exception):
+    """Why the kernels cannot run, and the cure."""
+
+
+def _preload_cublas() -> None:
+    """Maps the cuBLAS that JAX uses, so that the extension binds to it and not to a second copy."""
+    for name in ("libcublasLt.so.13", "libcublas.so.13"):
+        paths = (Path(folder, "nvidia", "cu13", "lib", name) for folder in sys.path)
+        if path := next(filter(Path.exists, paths), None):
+            ctypes.CDLL(str(path))
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text("utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _import_extension() -> ModuleType:
+    if _EXTENSION not in sys.modules and importlib.util.find_spec(_EXTENSION) is None:
+        raise _LoadError(
+            f"{Path(__file__).parent} holds no compiled kernels; on Linux, reinstall without "
+            "JAX_HALFOPS_PURE, and with `pip install -e .` if you run from the checkout"
+        )
+    try:
+        _preload_cublas()
+        extension = importlib.import_module(_EXTENSION)
+    except (ImportError, OSError) as error:
+        raise _LoadError(
+            f'the kernels did not load ({error}); `pip install "jax[cuda13]"` supplies the NVIDIA '
+            "libraries, and a ROCm build needs ROCm's on the library path"
+        ) from error
+    # Registering a handler from newer headers would stop JAX's whole GPU backend from starting.
+    if extension.ffi_version > _jaxlib_ffi_version():
+        raise _LoadError(
+            f"the kernels were built against jaxlib {extension.jaxlib_version}, but the older "
+            f"jaxlib {jaxlib.__version__} is running; upgrade JAX, or rebuild jax_halfops with it"
+        )
+    return extension
+
+
+def _load() -> tuple[str | None, str | None]:
+    try:
+        extension = _import_extension()
+    except _LoadError as error:
+        return None, str(error)
+    for name, stages in extension.handlers.items():
+        jax.ffi.register_ffi_target(name, stages, platform=extension.platform)
+    return extension.platform.lower(), None
+
+
+# The lowering platform that the kernels serve ("cuda" or "rocm"), or why there is none.
+PLATFORM, _FAILURE = _load()
+GPU_PLATFORMS = ("cuda", "rocm")
+
+
+def obstacle(platform: str | None) -> str | None:
+    """Why the kernels cannot run on a lowering platform, with the cure; None if they can."""
+    if platform is not None and platform == PLATFORM:
+        return None
+    if platform not in GPU_PLATFORMS:
+        return (
+            "the kernels need an NVIDIA or AMD GPU, and this computation is not on one; "
+            '`pip install "jax[cuda13]"` lets JAX use an NVIDIA GPU'
+        )
+    return _FAILURE or (
+        f"the kernels were built for {PLATFORM}, not {platform}; reinstall with "
+        f"`-C cmake.define.HALFOPS_PLATFORM={platform}`"
+    )
