@@ -1,7 +1,7 @@
 // The Python module: a table of XLA FFI handlers, and what they were built for.
+#include <gpu/vendor.h>  // From the include path, as in the folders below this one.
 #include <pybind11/pybind11.h>
 
-#include "gpu/vendor.h"
 #include "handler.h"
 
 namespace py = pybind11;

@@ -7,6 +7,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers
 import hypothesis
 import jax
 import pytest
+from host import layer
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -22,6 +23,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+LAYER = pytest.StashKey()
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -29,18 +32,82 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail the tests that would skip for want of a GPU",
     )
+    parser.addoption(
+        "--host-kernels",
+        choices=layer.VENDORS,
+        help="run the native tests alone, on the CPU, with this vendor's lanes and shared memory",
+    )
+    parser.addoption(
+        "--sanitize",
+        choices=layer.SANITIZERS,
+        help="with --host-kernels: AddressSanitizer and UBSan, or ThreadSanitizer",
+    )
+    parser.addoption(
+        "--multiprocessors",
+        type=int,
+        default=4,  # So few that small inputs fill the device, and take the paths of large ones.
+        help="with --host-kernels: how many the device has",
+    )
+    parser.addoption(
+        "--misalign",
+        action="store_true",
+        help="with --host-kernels: start every buffer one element past an aligned address",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
-    config.addinivalue_line("markers", "native: runs our kernels")
+    config.addinivalue_line("markers", "native: runs our kernels, on a GPU or the host layer")
+    config.addinivalue_line("markers", "blas: its native half needs the handlers of the products")
+    config.addinivalue_line("markers", "unsanitized: does what a sanitizer would stop")
+    options = config.option
+    if not options.host_kernels:
+        if options.sanitize or options.misalign:
+            raise pytest.UsageError("--sanitize and --misalign need --host-kernels")
+        return
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    try:
+        if options.sanitize:
+            layer.preload(options.sanitize)
+        config.stash[LAYER] = layer.Layer(
+            options.host_kernels,
+            options.sanitize,
+            multiprocessors=options.multiprocessors,
+            misalignment=int(options.misalign),
+        )
+    except RuntimeError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _runs_on(host, item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if host is None:
+        return "host" not in item.fixturenames
+    if "gpu" in marks or ("blas" in marks and not any("dot" in name for name in host.handlers)):
+        return False
+    if "unsanitized" in marks and host.sanitizer:
+        return False
+    return "native" in marks or "host" in item.fixturenames
+
+
+def pytest_collection_modifyitems(config, items):
+    host = config.stash.get(LAYER, None)
+    config.hook.pytest_deselected(items=[item for item in items if not _runs_on(host, item)])
+    items[:] = [item for item in items if _runs_on(host, item)]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") or item.get_closest_marker("native"):  # noqa: SIM102
-        if jax.default_backend() != "gpu":
-            stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
-            stop("JAX sees no GPU")
+    needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("native")
+    if needs_gpu and LAYER not in item.config.stash and jax.default_backend() != "gpu":
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop("JAX sees no GPU")
+
+
+@pytest.fixture(scope="session")
+def host(request):
+    """The host layer. A test that asks for it runs only with --host-kernels."""
+    return request.config.stash[LAYER]
 
 
 @pytest.fixture(scope="session", params=["xla", pytest.param("native", marks=pytest.mark.native)])

@@ -1,0 +1,54 @@
+// Runs a grid on the CPU: one block at a time, with a fiber for each of its threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <type_traits>
+
+#include "gpu/status.h"
+#include "gpu/types.h"
+
+namespace halfops::host {
+
+inline constexpr int kLanes = HALFOPS_LANES;
+
+// As a default argument, the place of the call.
+struct Site {
+  Site(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
+
+  const char* file;
+  int line;
+};
+
+gpu::Device Device();
+
+// Calls `thread` once for each thread of the grid. It fails where a GPU would refuse the launch,
+// hang or do something undefined.
+Status Launch(const void* kernel, gpu::Grid grid, const std::function<void()>& thread);
+
+// The rest is for the threads of a kernel.
+
+int ThreadIndex();
+uint32_t BlockIndex();
+gpu::Grid CurrentGrid();
+void* SharedMemory();
+void SyncBlock(Site site);
+void SyncLanes(Site site);
+void RequireAligned(const void* chunk, Site site);
+[[noreturn]] void Fail(const char* reason, Site site);
+
+inline constexpr size_t kMaxGatherBytes = 64;
+const void* GatherBytes(const void* value, size_t bytes, Site site);
+
+// Every lane's `value`, good until the caller's next lane operation. Any of those can be built on
+// it.
+template <typename T>
+std::span<const T, kLanes> Gather(const T& value, Site site = {}) {
+  static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kMaxGatherBytes);
+  return std::span<const T, kLanes>(static_cast<const T*>(GatherBytes(&value, sizeof(T), site)),
+                                    kLanes);
+}
+
+}  // namespace halfops::host

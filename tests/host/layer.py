@@ -1,0 +1,114 @@
+"""Builds the kernels for the CPU, and puts them where the package looks for its extension."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+
+SOURCE = Path(__file__).resolve().parent
+# Lanes in a warp, and the most shared memory of a block, on an H100 and on an MI250 or MI300.
+VENDORS = {"cuda": (32, 227 << 10), "rocm": (64, 64 << 10)}
+SANITIZERS = {
+    "address": (
+        "libasan.so",
+        {
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:abort_on_error=1",
+            "UBSAN_OPTIONS": "print_stacktrace=1:abort_on_error=1",
+        },
+    ),
+    "thread": (
+        "libtsan.so",
+        {
+            # Python and XLA are not instrumented, so what they do through libc must not count.
+            "TSAN_OPTIONS": "halt_on_error=1:abort_on_error=1:ignore_interceptors_accesses=1"
+            ":report_mutex_bugs=0:detect_deadlocks=0:report_thread_leaks=0:history_size=1"
+        },
+    ),
+}
+
+
+def _run(*command):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    # cmake and ninja lie beside an environment's Python, activated or not.
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"the host layer did not build:\n{done.stdout}{done.stderr}")
+    return done.stdout.strip()
+
+
+def preload(sanitizer):
+    """Starts this process again, unless the sanitizer's runtime is already the first library."""
+    runtime, options = SANITIZERS[sanitizer]
+    if runtime in os.environ.get("LD_PRELOAD", ""):
+        return
+    compiler = os.environ.get("CXX", "c++")
+    # The runtime can only intercept C++ exceptions if libstdc++ is there from the start.
+    paths = [_run(compiler, f"-print-file-name={name}") for name in (runtime, "libstdc++.so")]
+    environment = options | dict(os.environ, LD_PRELOAD=" ".join(paths))
+    # GCC 12's runtimes cannot cope with the address randomisation of recent kernels. A report ends
+    # the process, so pytest must not capture it.
+    command = ["setarch", "-R", sys.executable, *sys.orig_argv[1:], "--capture=sys"]
+    os.execvpe(command[0], command, environment)
+
+
+def build(vendor, sanitizer):
+    """Brings a build under build/host/ up to date, and returns its library."""
+    tag = "-".join(filter(None, [vendor, sanitizer, sys.implementation.cache_tag, jax.__version__]))
+    folder = SOURCE.parents[1] / "build" / "host" / tag
+    if not (folder / "build.ninja").exists():
+        _run(
+            *("cmake", "-S", SOURCE, "-B", folder, "-GNinja", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"),
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={_run(sys.executable, '-m', 'pybind11', '--cmakedir')}",
+            f"-DHALFOPS_LANES={VENDORS[vendor][0]}",
+            f"-DHALFOPS_SANITIZE={sanitizer or ''}",
+        )
+    _run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
+    return next(folder.glob("_kernels*.so"))
+
+
+class Layer:
+    """The loaded kernels. Make it before importing jax_halfops."""
+
+    def __init__(self, vendor, sanitizer, **settings):
+        self.vendor, self.sanitizer = vendor, sanitizer
+        path = build(vendor, sanitizer)
+        self.library = ctypes.CDLL(str(path))
+        self._set(shared_bytes=VENDORS[vendor][1], **settings)
+        spec = importlib.util.spec_from_file_location("jax_halfops._kernels", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        self.handlers = module.handlers
+        for stages in self.handlers.values():
+            stages["execute"] = self.wrap(stages["execute"])
+
+    def wrap(self, capsule):
+        """The handler, run on the guarded buffers of buffers.cc."""
+        pointer, to_function = ctypes.c_void_p, ctypes.PYFUNCTYPE
+        unpack = to_function(pointer, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        wrap = to_function(pointer, pointer)(("halfops_wrap", self.library))
+        return jax.ffi.pycapsule(pointer(wrap(unpack(capsule, None))))
+
+    def _set(self, **settings):
+        previous = {}
+        for name, value in settings.items():
+            variable = ctypes.c_int.in_dll(self.library, f"halfops_{name}")
+            previous[name], variable.value = variable.value, value
+        return previous
+
+    @contextlib.contextmanager
+    def using(self, **settings):
+        """Changes any of settings.h for a while: multiprocessors, shared_bytes, misalignment."""
+        previous = self._set(**settings)
+        try:
+            yield
+        finally:
+            self._set(**previous)

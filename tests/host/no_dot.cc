@@ -1,0 +1,8 @@
+// BLAS has no host version, so products have no handlers here.
+#include "handler.h"
+
+namespace halfops {
+
+std::vector<Handler> DotHandlers() { return {}; }
+
+}  // namespace halfops

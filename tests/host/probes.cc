@@ -1,0 +1,55 @@
+// A kernel that makes the mistake it is asked for, to show that the host layer notices each.
+#include <string_view>
+
+#include "gpu/vendor.h"
+#include "handler.h"
+
+namespace halfops {
+namespace {
+
+struct Arguments {
+  std::string_view fault;
+  uint32_t* in;
+  uint32_t* out;
+};
+
+// out[i] = in[n - 1 - i] + the sum of those over i's warp.
+template <int kThreads>
+HALFOPS_KERNEL(kThreads, 1)
+void Reverse(Arguments a) {
+  auto* shared = static_cast<uint32_t*>(gpu::SharedMemory());
+  const int i = gpu::ThreadIndex();
+  const int n = gpu::ThreadCount();
+  if (a.fault == "lane returns" && i == 3) return;
+  if (a.fault == "warp returns" && i < gpu::kLanes) return;
+  if (a.fault == "misaligned chunk") gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(a.in + 1));
+  if (a.fault == "shared overrun") shared[n] = 0;
+  if (a.fault == "buffer overrun") a.out[n] = 0;
+  if (a.fault == "operand written") ++a.in[i];
+  shared[i] = a.in[i];
+  if (a.fault != "no barrier") gpu::SyncBlock();
+  const uint32_t x = shared[n - 1 - i];
+  if (a.fault == "divergent ballot" && i % 2 == 0) gpu::Ballot(true);
+  const uint32_t sum = gpu::LaneSum(x);
+  if (a.fault != "result unwritten") a.out[i] = x + sum;
+}
+
+ffi::Error Probe(gpu::Stream stream, ffi::BufferR1<ffi::U32> in, ffi::ResultBufferR1<ffi::U32> out,
+                 std::string_view fault, int64_t shared_bytes) {
+  const gpu::Grid grid{1, static_cast<int>(in.element_count()), static_cast<size_t>(shared_bytes)};
+  const Arguments arguments{fault, in.typed_data(), out->typed_data()};
+  return ToError("probe", gpu::Launch(Reverse<256>, grid, stream, arguments));
+}
+
+}  // namespace
+}  // namespace halfops
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(halfops_probe, halfops::Probe,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<halfops::gpu::Stream>>()
+                                  .Arg<xla::ffi::BufferR1<xla::ffi::U32>>()
+                                  .Ret<xla::ffi::BufferR1<xla::ffi::U32>>()
+                                  .Attr<std::string_view>("fault")
+                                  .Attr<int64_t>("shared_bytes"));
+#pragma GCC visibility pop
