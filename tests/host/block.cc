@@ -44,6 +44,7 @@ struct {
   void* shared;
   int running;
   const char* failure;
+  bool abandoned;
   Thread threads[kMaxThreads];
   Warp warps[kMaxThreads / kLanes];
   uint64_t start_token, end_token, tokens[2];
@@ -54,9 +55,17 @@ std::mutex launch_mutex;
 std::deque<Fiber> fibers;
 std::minstd_rand schedule;
 
+// Nothing that a thread of a failed launch did races with what comes after.
+void LeaveIfAbandoned() {
+  if (!block.abandoned) return;
+  Release(&block.end_token);
+  Fiber::Yield();
+}
+
 void Wait(Stop stop, Site site) {
   block.threads[block.running] = {stop, site};
   Fiber::Yield();
+  LeaveIfAbandoned();
 }
 
 void Synchronize(Stop stop, Site site, void* token) {
@@ -66,6 +75,7 @@ void Synchronize(Stop stop, Site site, void* token) {
 }
 
 [[noreturn]] void RunThreads() {
+  LeaveIfAbandoned();
   for (;;) {
     Acquire(&block.start_token);
     (*block.body)();
@@ -136,11 +146,16 @@ Status RunWarp(int warp) {
   }
 }
 
-Status RunBlock(uint32_t index) {
-  const Memory shared(block.grid.shared_bytes, HALFOPS_SANITIZE_ADDRESS ? 0 : alignof(gpu::Chunk));
-  block.shared = shared.data();
-  block.index = index;
-  Release(&block.start_token);
+// Discards the fibers, which are stuck in the kernel.
+void Abandon() {
+  block.abandoned = true;
+  for (Fiber& fiber : fibers) fiber.Resume();
+  Acquire(&block.end_token);
+  block.abandoned = false;
+  fibers.clear();
+}
+
+Status RunWarps() {
   const int count = block.grid.threads / kLanes;
   do {
     const Order warps(count);
@@ -148,6 +163,18 @@ Status RunBlock(uint32_t index) {
     HALFOPS_RETURN_IF_ERROR(RequireTogether("block", 0, block.grid.threads, kLanes));
     ++block.syncs;
   } while (block.threads[0].stop != Stop::kExit);
+  return {};
+}
+
+Status RunBlock(uint32_t index) {
+  const Memory shared(block.grid.shared_bytes, alignof(gpu::Chunk));
+  block.shared = shared.data();
+  block.index = index;
+  Release(&block.start_token);
+  if (Status status = RunWarps(); !status.ok()) {
+    Abandon();
+    return status;
+  }
   Acquire(&block.end_token);
   return shared.Overrun() ? Status::Error("a block wrote outside its shared memory") : Status();
 }
@@ -157,7 +184,6 @@ Status RunGrid() {
   const Order blocks(block.grid.blocks);
   for (int64_t turn = 0; turn < block.grid.blocks; ++turn) {
     if (const Status status = RunBlock(blocks[turn]); !status.ok()) {
-      fibers.clear();  // They are stuck in the kernel.
       return Status::Error("in block " + std::to_string(block.index) + ", " + status.message());
     }
   }

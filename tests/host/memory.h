@@ -2,6 +2,8 @@
 // access past its end; other builds see writes there.
 #pragma once
 
+#include <sanitizer/asan_interface.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -24,16 +26,17 @@ class Memory {
     static constexpr uint8_t kGarbage[] = {0xff, 0x7b, 0xd7};
     static size_t turn = 0;
     std::memset(data(), kGarbage[turn++ % std::size(kGarbage)], bytes);
+    if constexpr (HALFOPS_SANITIZE_ADDRESS) __asan_poison_memory_region(storage, start_);
   }
 
   uint8_t* data() const { return storage_.get() + start_; }
   size_t size() const { return end_ - start_; }
 
   bool Overrun() const {
-    const auto broken = [](const uint8_t* fence, size_t bytes) {
-      return std::any_of(fence, fence + bytes, [](uint8_t byte) { return byte != kFence; });
+    const auto broken = [](const uint8_t* fence) {
+      return std::any_of(fence, fence + kFenceBytes, [](uint8_t byte) { return byte != kFence; });
     };
-    return broken(storage_.get(), start_) || broken(storage_.get() + end_, kFenceBytes);
+    return broken(data() - kFenceBytes) || broken(data() + size());
   }
 
  private:
