@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 import jax
-import jaxlib
+from jaxlib.version import __version__ as jaxlib_version
 
 _EXTENSION = "jax_halfops._kernels"
 
@@ -42,14 +42,15 @@ def _import_extension() -> ModuleType:
         extension = importlib.import_module(_EXTENSION)
     except (ImportError, OSError) as error:
         raise _LoadError(
-            f'the kernels did not load ({error}); `pip install "jax[cuda13]"` supplies the NVIDIA '
-            "libraries, and a ROCm build needs ROCm's on the library path"
+            f'the kernels did not load ({error}); for an NVIDIA GPU, `pip install "jax[cuda13]"` '
+            "supplies the libraries; for an AMD one, reinstall with "
+            "`-C cmake.define.HALFOPS_PLATFORM=rocm` against the ROCm that JAX uses"
         ) from error
     # Registering a handler from newer headers would stop JAX's whole GPU backend from starting.
     if extension.ffi_version > _jaxlib_ffi_version():
         raise _LoadError(
             f"the kernels were built against jaxlib {extension.jaxlib_version}, but the older "
-            f"jaxlib {jaxlib.__version__} is running; upgrade JAX, or rebuild jax_halfops with it"
+            f"jaxlib {jaxlib_version} is running; upgrade JAX, or rebuild jax_halfops with it"
         )
     return extension
 

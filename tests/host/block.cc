@@ -53,7 +53,7 @@ struct {
 
 std::mutex launch_mutex;
 std::deque<Fiber> fibers;
-std::minstd_rand schedule;
+std::minstd_rand schedule;  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
 
 // Nothing that a thread of a failed launch did races with what comes after.
 void LeaveIfAbandoned() {
