@@ -1,5 +1,5 @@
-# Enables CUDA and defines `halfops_vendor`. The toolkit is the one named by CUDACXX or
-# CMAKE_CUDA_COMPILER, else NVIDIA's wheels in the build's Python, else the one on PATH.
+# Enables CUDA, defines `halfops_vendor` and sets `kernel_language`. The toolkit is the one named by
+# CUDACXX or CMAKE_CUDA_COMPILER, else NVIDIA's wheels in the build's Python, else the one on PATH.
 
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';', end='')"
@@ -22,6 +22,7 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+set(kernel_language CUDA)
 
 # FindCUDAToolkit needs unversioned library names, which the wheels lack.
 set(cuda_libraries "${cuda_root}/lib" ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
@@ -30,6 +31,7 @@ find_library(HALFOPS_CUBLASLT libcublasLt.so.13 HINTS ${cuda_libraries} REQUIRED
 
 add_library(halfops_vendor INTERFACE)
 target_include_directories(halfops_vendor SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(halfops_vendor INTERFACE HALFOPS_CUDA)
 target_compile_options(halfops_vendor INTERFACE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
 target_link_directories(halfops_vendor INTERFACE "${cuda_root}/lib")

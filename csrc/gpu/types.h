@@ -15,6 +15,12 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// Rounds the bits of a float to nearest even, for processors with no instruction that does.
+constexpr BFloat16 RoundBits(uint32_t bits) {
+  if ((bits & 0x7fffffff) > 0x7f800000) return {0x7fff};
+  return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
 enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32 };
 
 constexpr int SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }

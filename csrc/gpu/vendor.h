@@ -1,7 +1,6 @@
 // The vendor's runtime under neutral names. Kernels and launchers reach the GPU through this file.
+// The build defines HALFOPS_CUDA or HALFOPS_ROCM.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #include <cstdint>
 #include <string>
@@ -9,38 +8,61 @@
 #include "gpu/status.h"
 #include "gpu/types.h"
 
+#ifdef HALFOPS_ROCM
+#include <hip/hip_runtime_api.h>
+#ifdef __HIP__
+#include "gpu/hip_intrinsics.h"
+#endif
+#define HALFOPS_RUNTIME(name) hip##name
+#else
+#include <cuda_runtime.h>
 #ifdef __CUDACC__
 #include "gpu/cuda_intrinsics.h"
+#endif
+#define HALFOPS_RUNTIME(name) cuda##name
 #endif
 
 namespace halfops::gpu {
 
+#ifdef HALFOPS_ROCM
+inline constexpr const char* kPlatform = "ROCM";
+inline constexpr int kLanes = 64;
+inline constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
+inline constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
+inline constexpr size_t kSharedWithoutOptIn = SIZE_MAX;
+inline constexpr int64_t kMaxGridThreads = UINT32_MAX;
+#else
 inline constexpr const char* kPlatform = "CUDA";  // As XLA's FFI registry spells it.
 inline constexpr int kLanes = 32;
+inline constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
+inline constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+inline constexpr size_t kSharedWithoutOptIn = size_t{48} << 10;
+inline constexpr int64_t kMaxGridThreads = INT64_MAX;
+#endif
 
-using Stream = cudaStream_t;
+using Stream = HALFOPS_RUNTIME(Stream_t);
 
-inline Status Check(cudaError_t error) {
-  return error == cudaSuccess ? Status() : Status::Error(cudaGetErrorString(error));
+inline Status Check(HALFOPS_RUNTIME(Error_t) error) {
+  if (error == HALFOPS_RUNTIME(Success)) return {};
+  return Status::Error(HALFOPS_RUNTIME(GetErrorString)(error));
 }
 
 // Describes the device on which XLA runs the calling handler.
 inline Status CurrentDevice(Device& device) {
   int ordinal = 0;
-  HALFOPS_RETURN_IF_ERROR(Check(cudaGetDevice(&ordinal)));
-  HALFOPS_RETURN_IF_ERROR(Check(
-      cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)));
-  return Check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                                      ordinal));
+  HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(GetDevice)(&ordinal)));
+  const auto read = [ordinal](auto attribute, int& value) {
+    return Check(HALFOPS_RUNTIME(DeviceGetAttribute)(&value, attribute, ordinal));
+  };
+  HALFOPS_RETURN_IF_ERROR(read(kMultiprocessorsAttribute, device.multiprocessors));
+  return read(kSharedBytesAttribute, device.shared_bytes);
 }
 
-#ifdef __CUDACC__
 // Queues `kernel(arguments)`. An empty grid is no error.
 template <typename Arguments>
 Status Launch(void (*kernel)(Arguments), Grid grid, Stream stream, Arguments arguments) {
-  constexpr size_t kSharedWithoutOptIn = size_t{48} << 10;
   if (grid.blocks == 0) return {};
-  if (grid.blocks > INT32_MAX) {
+  if (grid.blocks > INT32_MAX || grid.blocks * grid.threads > kMaxGridThreads) {
     return Status::Error(std::to_string(grid.blocks) +
                          " blocks exceed one launch; split the input");
   }
@@ -49,13 +71,13 @@ Status Launch(void (*kernel)(Arguments), Grid grid, Stream stream, Arguments arg
     // The limit belongs to the kernel, not the launch, so threads must all set the same one.
     Device device{};
     HALFOPS_RETURN_IF_ERROR(CurrentDevice(device));
-    HALFOPS_RETURN_IF_ERROR(Check(cudaFuncSetAttribute(
-        entry, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes)));
+    HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(FuncSetAttribute)(
+        entry, HALFOPS_RUNTIME(FuncAttributeMaxDynamicSharedMemorySize), device.shared_bytes)));
   }
   void* pointers[] = {&arguments};
-  return Check(cudaLaunchKernel(entry, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                                pointers, grid.shared_bytes, stream));
+  return Check(HALFOPS_RUNTIME(LaunchKernel)(entry, dim3(static_cast<unsigned>(grid.blocks)),
+                                             dim3(grid.threads), pointers, grid.shared_bytes,
+                                             stream));
 }
-#endif
 
 }  // namespace halfops::gpu

@@ -15,9 +15,13 @@
 #include "gpu/types.h"
 
 #define HALFOPS_DEVICE inline
+#ifdef __clang__  // For clang-tidy, which takes no template parameter in the attribute.
+#define HALFOPS_KERNEL(threads, blocks)
+#else
 // Opens the kernel with a no-op instruction for each warp it allows, which host::Launch counts.
 #define HALFOPS_KERNEL(threads, blocks) \
   __attribute__((patchable_function_entry((threads) / ::halfops::host::kLanes)))
+#endif
 
 namespace halfops::gpu {
 
@@ -126,11 +130,7 @@ inline uint32_t RoundPair(Half /*tag*/, float low, float high) {
   return round(high) << 16 | round(low);
 }
 inline uint32_t RoundPair(BFloat16 /*tag*/, float low, float high) {
-  const auto round = [](float x) -> uint32_t {
-    const uint32_t bits = FloatBits(x);
-    return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  };
-  return round(high) << 16 | round(low);
+  return uint32_t{RoundBits(FloatBits(high)).bits} << 16 | RoundBits(FloatBits(low)).bits;
 }
 
 inline float FlushSubnormal(float x) {
