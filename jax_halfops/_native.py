@@ -55,18 +55,19 @@ def _import_extension() -> ModuleType:
     return extension
 
 
-def _load() -> tuple[str | None, str | None]:
+def _load() -> tuple[str | None, frozenset[str], str | None]:
     try:
         extension = _import_extension()
     except _LoadError as error:
-        return None, str(error)
+        return None, frozenset(), str(error)
     for name, stages in extension.handlers.items():
         jax.ffi.register_ffi_target(name, stages, platform=extension.platform)
-    return extension.platform.lower(), None
+    return extension.platform.lower(), frozenset(extension.handlers), None
 
 
-# The lowering platform that the kernels serve ("cuda" or "rocm"), or why there is none.
-PLATFORM, _FAILURE = _load()
+# The lowering platform that the kernels serve ("cuda" or "rocm") and the names of their custom
+# calls, or why there are none.
+PLATFORM, TARGETS, _FAILURE = _load()
 GPU_PLATFORMS = ("cuda", "rocm")
 
 

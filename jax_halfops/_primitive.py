@@ -40,6 +40,7 @@ def define(
     batch: Rule,
     xla: Rule,
     native: Rule,
+    default: Rule | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
     """A primitive with an `implementation` parameter. The caller adds its derivative rules.
@@ -51,6 +52,7 @@ def define(
       batch: `(operands, dims, **params)` to `(results, dims)`; some operand is mapped.
       xla: the op as a JAX function of `(*operands, **params)`, without `implementation`.
       native: likewise, around `jax.ffi.ffi_call`.
+      default: takes the place of `native` when `implementation` is None.
       multiple_results: whether the results are a sequence.
     """
     primitive = Primitive(name)
@@ -78,7 +80,9 @@ def define(
         implementation: Implementation,
         **params: Any,
     ) -> Any:
-        form = native if _runs_natively(op, platform, implementation) else xla
+        form = xla
+        if _runs_natively(op, platform, implementation):
+            form = default if default and implementation is None else native
         return mlir.lower_fun(functools.partial(form, **params), multiple_results)(ctx, *operands)
 
     primitive.def_impl(run_eagerly)
