@@ -1,0 +1,117 @@
+// What one pass reads, computes and writes at a place in the arrays, an element or a chunk at a
+// time. The kernels decide which places a thread visits, and supply the bias.
+#pragma once
+
+#include <cstdint>
+
+#include "gelu/formulas.h"
+#include "gelu/gelu.h"
+#include "gpu/packed.h"
+#include "gpu/vendor.h"
+
+namespace halfops::gelu {
+
+// Loading is a step of its own, so that a kernel can have several loads in flight.
+template <typename Unit>
+struct Loaded {
+  Unit x;
+  Unit gate;
+  Unit cotangent;
+};
+
+template <typename T, typename Form, bool kGated, bool kBackward>
+struct Pass {
+  using Element = T;
+  static constexpr int kWidth = gpu::kPerChunk<T>;
+  static constexpr int kStreams = 1 + int{kGated} + int{kBackward};
+
+  Arrays<T> arrays;
+
+  HALFOPS_DEVICE Loaded<T> LoadElement(int64_t at) const {
+    return {arrays.x[at], kGated ? arrays.gate[at] : T{}, kBackward ? arrays.cotangent[at] : T{}};
+  }
+
+  HALFOPS_DEVICE Loaded<gpu::Chunk> LoadChunk(int64_t at) const {
+    return {ChunkAt(arrays.x + at), kGated ? ChunkAt(arrays.gate + at) : gpu::Chunk{},
+            kBackward ? ChunkAt(arrays.cotangent + at) : gpu::Chunk{}};
+  }
+
+  // Returns the result before rounding.
+  HALFOPS_DEVICE float StoreElement(int64_t at, const Loaded<T>& in, float bias) const {
+    const Outputs out =
+        Compute(gpu::ToFloat(in.x) + bias, gpu::ToFloat(in.gate), gpu::ToFloat(in.cotangent));
+    if (WantsResult()) arrays.result[at] = gpu::Round<T>(out.result);
+    if (WantsGateGradient()) arrays.gate_gradient[at] = gpu::Round<T>(out.gate_gradient);
+    return out.result;
+  }
+
+  // Adds the results, before rounding, to `sums`.
+  HALFOPS_DEVICE void StoreChunk(int64_t at, const Loaded<gpu::Chunk>& in, const gpu::Chunk& bias,
+                                 float (&sums)[kWidth]) const {
+    float results[kWidth];
+    float gate_gradients[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const Outputs out = Compute(gpu::Unpack<T>(in.x, i) + gpu::Unpack<T>(bias, i),
+                                  gpu::Unpack<T>(in.gate, i), gpu::Unpack<T>(in.cotangent, i));
+      results[i] = out.result;
+      sums[i] += out.result;
+      gate_gradients[i] = out.gate_gradient;
+    }
+    if (WantsResult()) gpu::StorePacked(arrays.result + at, results);
+    if (WantsGateGradient()) gpu::StorePacked(arrays.gate_gradient + at, gate_gradients);
+  }
+
+ private:
+  struct Outputs {
+    float result;
+    float gate_gradient;
+  };
+
+  HALFOPS_DEVICE bool WantsResult() const { return !kBackward || arrays.result != nullptr; }
+  HALFOPS_DEVICE bool WantsGateGradient() const {
+    return kBackward && kGated && arrays.gate_gradient != nullptr;
+  }
+
+  static HALFOPS_DEVICE gpu::Chunk ChunkAt(const T* from) {
+    return gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(from));
+  }
+
+  static HALFOPS_DEVICE Outputs Compute(float biased, float gate, float cotangent) {
+    const Point point = Form::At(biased);
+    const float plain = kBackward ? point.slope : point.value;
+    const float gated = kGated ? plain * gate : plain;
+    return {kBackward ? gated * cotangent : gated, point.value * cotangent};
+  }
+};
+
+// Whether the arrays, the bias aside, can be accessed by chunks.
+inline bool AreChunkAligned(const Arrays<void>& arrays) {
+  return gpu::IsChunkAligned(arrays.x) && gpu::IsChunkAligned(arrays.gate) &&
+         gpu::IsChunkAligned(arrays.cotangent) && gpu::IsChunkAligned(arrays.result) &&
+         gpu::IsChunkAligned(arrays.gate_gradient);
+}
+
+// Whether the bias of each chunk is a chunk too.
+inline bool IsBiasChunkAligned(const Problem& problem) {
+  return gpu::IsChunkAligned(problem.arrays.bias) &&
+         problem.n * SizeOf(problem.dtype) % sizeof(gpu::Chunk) == 0;
+}
+
+// Calls `launch` with the Pass that the problem describes.
+template <bool kBackward, typename Launch>
+Status WithPass(const Problem& problem, Launch launch) {
+  return WithType(problem.dtype, [&]<typename T>(T /*tag*/) {
+    const Arrays<void>& raw = problem.arrays;
+    const Arrays<T> arrays{static_cast<const T*>(raw.x),    static_cast<const T*>(raw.bias),
+                           static_cast<const T*>(raw.gate), static_cast<const T*>(raw.cotangent),
+                           static_cast<T*>(raw.result),     static_cast<T*>(raw.gate_gradient)};
+    const auto with_form = [&]<typename Form>(Form /*tag*/) {
+      return raw.gate != nullptr ? launch(Pass<T, Form, true, kBackward>{arrays})
+                                 : launch(Pass<T, Form, false, kBackward>{arrays});
+    };
+    return problem.approximate ? with_form(TanhForm{}) : with_form(ErfForm{});
+  });
+}
+
+}  // namespace halfops::gelu

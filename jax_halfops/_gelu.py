@@ -1,0 +1,104 @@
+"""fast_gelu: checks, promotes and broadcasts its arguments for the primitive."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_halfops import _arguments, _primitive
+from jax_halfops._arguments import Implementation
+from jax_halfops._gelu_primitives import gelu_p
+
+_OP = "fast_gelu"
+
+
+def fast_gelu(
+    x: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    approximate: bool = True,
+    gate: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`gelu(x + bias) * gate`, computed in float32 and rounded once.
+
+    The GELU and its derivative are within 1 ulp on every float16 and bfloat16 input. The operands
+    broadcast and promote as in `jax.numpy`.
+
+    Args:
+      x: `[..., n]`.
+      bias: added before the GELU; usually `[n]`.
+      approximate: True for the tanh form and False for the erf form, as in `jax.nn.gelu`.
+      gate: multiplies the GELU, as in GeGLU; usually of the shape of `x`.
+      implementation: "native" for our GPU kernels, "xla" for plain XLA, or None for the kernels
+        where they can run and pay.
+    """
+    return _fast_gelu(
+        _arguments.array(_OP, "x", x),
+        None if bias is None else _arguments.array(_OP, "bias", bias),
+        None if gate is None else _arguments.array(_OP, "gate", gate),
+        _arguments.flag(_OP, "approximate", approximate),
+        _arguments.implementation(_OP, implementation),
+    )
+
+
+def _describe(inputs: dict[str, jax.Array]) -> str:
+    return " and ".join(f"{name} {_arguments.describe(x)}" for name, x in inputs.items())
+
+
+def _result_dtype(inputs: dict[str, jax.Array]) -> np.dtype:
+    if "bias" in inputs and inputs["bias"].dtype == bool:
+        raise TypeError(
+            f"{_OP}: the second argument is the bias, but it is boolean; to choose the form, write "
+            "approximate=True or approximate=False"
+        )
+    for name, x in inputs.items():
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended) or jnp.iscomplexobj(x):
+            raise TypeError(f"{_OP}: {name} must hold real numbers, got {_arguments.describe(x)}")
+    try:
+        dtype = jnp.result_type(*inputs.values())
+    except ValueError as error:
+        raise TypeError(
+            f"{_OP}: JAX does not promote {_describe(inputs)}; cast them to one dtype"
+        ) from error
+    return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
+
+
+def _result_shape(inputs: dict[str, jax.Array]) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(*(x.shape for x in inputs.values()))
+    except ValueError:
+        raise ValueError(
+            f"{_OP}: {_describe(inputs)} do not broadcast; counted from the last axis, sizes must "
+            "be equal or 1"
+        ) from None
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _fast_gelu(
+    x: jax.Array,
+    bias: jax.Array | None,
+    gate: jax.Array | None,
+    approximate: bool,
+    implementation: Implementation,
+) -> jax.Array:
+    inputs = {name: a for name, a in (("x", x), ("bias", bias), ("gate", gate)) if a is not None}
+    dtype, shape = _result_dtype(inputs), _result_shape(inputs)
+    implementation = _arguments.implementation(_OP, implementation, dtype)
+    # XLA fuses the cast of a whole operand, which would cost the kernels a pass of its own.
+    if implementation is None and any(
+        a.dtype != dtype and a.shape == shape for a in inputs.values()
+    ):
+        implementation = "xla"
+    operands = [
+        (a if a.dtype == dtype else a.astype(dtype)).reshape((1,) * (len(shape) - a.ndim) + a.shape)
+        for a in inputs.values()
+    ]
+    return gelu_p.bind(
+        *_primitive.vary_alike(*operands),
+        names=tuple(inputs),
+        approximate=approximate,
+        implementation=implementation,
+    )
