@@ -10,12 +10,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
 import jax
+from jax.stages import Compiled
 
 import jax_halfops
 from benchmarks import timing
@@ -43,22 +45,29 @@ def time_torch(case: Case, sets: timing.InputSets) -> float:
     return us
 
 
-def measure(case: Case, peers: list[str], copy_rate: float) -> dict[str, Any]:
-    sets = timing.input_sets(case.inputs)
-
-    def check_and_time(implementation: str | None) -> tuple[timing.Timing, int]:
-        call = jax.jit(functools.partial(case.ours, implementation=implementation))
-        compiled = call.lower(*sets[0]).compile()
-        case.check(compiled(*sets[0]), *sets[0])
-        return timing.time_jax(compiled, sets), compiled.memory_analysis().temp_size_in_bytes
-
-    native, scratch_bytes = check_and_time("native")
-    us = {"native": native.us}
-    if "default" in peers:
-        us["default"] = check_and_time(None)[0].us
+def prepare(case: Case, peers: list[str]) -> dict[str, Compiled] | AssertionError:
+    """Compiles what is to be timed, and checks our results."""
+    inputs = case.inputs(jax.random.key(0))
+    ours = {"native": "native"} | ({"default": None} if "default" in peers else {})
+    calls = {name: functools.partial(case.ours, implementation=ours[name]) for name in ours}
     for name, peer in case.peers.items():
         if (name if name == "jax" else "others") in peers:
-            us[name] = timing.time_jax(jax.jit(peer), sets).us
+            calls[name] = peer
+    compiled = {name: jax.jit(call).lower(*inputs).compile() for name, call in calls.items()}
+    try:
+        for name in ours:
+            case.check(compiled[name](*inputs), *inputs)
+    except AssertionError as error:
+        return error.with_traceback(None)
+    return compiled
+
+
+def measure(
+    case: Case, compiled: dict[str, Compiled], peers: list[str], copy_rate: float
+) -> dict[str, Any]:
+    sets = timing.input_sets(case.inputs)
+    timings = {name: timing.time_jax(call, sets) for name, call in compiled.items()}
+    us = {name: each.us for name, each in timings.items()}
     if "torch" in peers and case.torch:
         us["torch"] = time_torch(case, sets)
     return {
@@ -66,8 +75,8 @@ def measure(case: Case, peers: list[str], copy_rate: float) -> dict[str, Any]:
         "floor_us": round(case.traffic_bytes / copy_rate, 2),
         "bar_us": case.bar_us,
         "us": {name: round(time, 2) for name, time in us.items()},
-        "launches_us": [round(time, 2) for _, time in native.kernels],
-        "scratch_bytes": scratch_bytes,
+        "launches_us": [round(time, 2) for _, time in timings["native"].kernels],
+        "scratch_bytes": compiled["native"].memory_analysis().temp_size_in_bytes,
     }
 
 
@@ -104,9 +113,17 @@ def parse_arguments(suites: list[str]) -> argparse.Namespace:
         default=[name for name in PEERS if name != "torch" or importlib.util.find_spec(name)],
         help="what to time beside implementation='native' (default: all that is installed)",
     )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=12,
+        help="cases compiled and checked at once, before any is timed; fewer need less GPU memory",
+    )
     parser.add_argument("--list", action="store_true", help="print the cases and stop")
     parser.add_argument("--output", type=Path, default=Path("results.json"))
     arguments = parser.parse_args()
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
     try:
         arguments.selects = re.compile("|".join(arguments.patterns)).search
     except re.error as error:
@@ -131,14 +148,15 @@ def main() -> str | None:
     copy_rate = timing.copy_rate()
     report = {"environment": environment(arguments.peers, copy_rate), "results": []}
     print(report["environment"], "times in microseconds", sep="\n")
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        prepared = list(pool.map(lambda each: prepare(each[1], arguments.peers), cases))
     wrong = []
-    for suite, case in cases:
-        try:
-            result = measure(case, arguments.peers, copy_rate)
-        except AssertionError as error:
+    for (suite, case), compiled in zip(cases, prepared, strict=True):
+        if isinstance(compiled, AssertionError):
             wrong.append(case.name)
-            print(f"{case.name}: WRONG RESULT {error}", flush=True)
+            print(f"{case.name}: WRONG RESULT {compiled}", flush=True)
             continue
+        result = measure(case, compiled, arguments.peers, copy_rate)
         print(summary(result), flush=True)
         report["results"].append({"suite": suite, **result})
         arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +42,8 @@ class _Rotation:
 
 def input_sets(make: Callable[[jax.Array], Sequence[jax.Array]]) -> InputSets:
     first = make(jax.random.key(0))
-    count = min(_MOST_SETS, -int(-_ROTATED_BYTES // max(1, sum(x.nbytes for x in first))))
+    size = sum(x.nbytes for x in jax.tree.leaves(first))
+    count = min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(1, size)))
     return jax.block_until_ready([first, *(make(jax.random.key(i)) for i in range(1, count))])
 
 

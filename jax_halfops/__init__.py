@@ -1,6 +1,7 @@
 """Fast, exact half-precision operations for JAX on GPUs."""
 
 from jax_halfops._gelu import fast_gelu
+from jax_halfops._top_k import top_k
 
-__all__ = ["fast_gelu"]
+__all__ = ["fast_gelu", "top_k"]
 __version__ = "0.1.0"

@@ -68,6 +68,13 @@ HALFOPS_DEVICE int PopCount(uint64_t x) { return __popcll(x); }
 HALFOPS_DEVICE int LeadingZeros(uint32_t x) { return __clz(static_cast<int>(x)); }
 HALFOPS_DEVICE int TrailingZeros(uint32_t x) { return LeadingZeros(__brev(x)); }
 
+// The bits of `set` where `mask` has ones, else those of `clear`.
+HALFOPS_DEVICE uint32_t SelectBits(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t bits;  // From C++, a constant mask and its inverse would take two instructions.
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(set), "r"(clear));
+  return bits;
+}
+
 // Byte i of the result is the byte of high:low that nibble i of `selector`, from 0 to 7, names.
 HALFOPS_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);

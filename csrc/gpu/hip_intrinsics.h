@@ -81,6 +81,10 @@ HALFOPS_DEVICE int PopCount(uint64_t x) { return __builtin_popcountll(x); }
 HALFOPS_DEVICE int LeadingZeros(uint32_t x) { return x == 0 ? 32 : __builtin_clz(x); }
 HALFOPS_DEVICE int TrailingZeros(uint32_t x) { return x == 0 ? 32 : __builtin_ctz(x); }
 
+HALFOPS_DEVICE uint32_t SelectBits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
+}
+
 // The instruction takes a byte, not a nibble, for each choice.
 HALFOPS_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint32_t bytes = (selector & 0x7) | (selector & 0x70) << 4 | (selector & 0x700) << 8 |

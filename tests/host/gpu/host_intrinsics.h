@@ -97,6 +97,9 @@ inline uint32_t FunnelShiftRight(uint32_t low, uint32_t high, int bits, host::Si
   if (bits < 0 || bits > 31) host::Fail("FunnelShiftRight takes 0 to 31 bits", site);
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits);
 }
+inline uint32_t SelectBits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
+}
 inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector, host::Site site = {}) {
   if ((selector & 0x8888) != 0) host::Fail("PermuteBytes takes nibbles from 0 to 7", site);
   uint32_t result = 0;

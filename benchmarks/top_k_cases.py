@@ -1,0 +1,185 @@
+"""top_k's cases: the headline rows, the same on hard data, and a sweep over shapes and options."""
+
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_halfops as ho
+from benchmarks.case import BARS_US, Case
+
+FAMILIES = ("constant", "ascending", "descending", "narrow", "half-zero", "mostly-inf")
+HARD_DATA_ALLOWANCE = 1.25
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _make(key: jax.Array, family: int, rows: int, n: int, dtype: str) -> jax.Array:
+    """Family 0 is normal. It is traced, so that a shape compiles once."""
+    normal = jax.random.normal(key, (rows, n))
+    quantiles = jax.scipy.special.ndtri(jnp.clip((jnp.arange(n) + 0.5) / n, max=1 - 1e-7))
+    ascending = jnp.broadcast_to(quantiles, (rows, n))
+    return lax.select_n(
+        family,
+        normal,
+        jnp.ones_like(normal),
+        ascending,
+        -ascending,
+        10 + 0.1 * normal,
+        jnp.maximum(normal, 0),
+        jnp.where(normal > 3.5, normal, -jnp.inf),
+    ).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "largest", "length"))
+def _is_right(results: Any, x: jax.Array, axis: int, largest: bool, length: int) -> jax.Array:
+    """Whether these are the stable sort's first k, which takes no sort to tell."""
+    values, indices, x = (jnp.moveaxis(each, axis, -1) for each in (*results, x))
+    x = x[:, :length]
+    genuine = values == jnp.take_along_axis(
+        x, indices, -1, mode="fill", wrap_negative_indices=False
+    )
+
+    def precedes(a: jax.Array, i: jax.Array, b: jax.Array, j: jax.Array) -> jax.Array:
+        a, b = (a, b) if largest else (-a, -b)
+        same_sign = jnp.signbit(a) == jnp.signbit(b)
+        return (a > b) | ((a == b) & jnp.where(same_sign, i < j, jnp.signbit(b)))
+
+    ordered = precedes(values[:, :-1], indices[:, :-1], values[:, 1:], indices[:, 1:])
+    ahead = precedes(x, jnp.arange(length)[None], values[:, -1:], indices[:, -1:]).sum(-1)
+    return genuine.all() & ordered.all() & (ahead == values.shape[-1] - 1).all()
+
+
+def _case(
+    name: str,
+    dtype: str,
+    rows: int,
+    n: int,
+    k: int,
+    *,
+    family: int = 0,
+    axis: int = -1,
+    largest: bool = True,
+    length: int | None = None,
+    bar_us: float | None = None,
+) -> Case:
+    def inputs(key: jax.Array) -> list[jax.Array]:
+        x = _make(key, family, rows, n, dtype)
+        return [x.T if axis == 0 else x, *([jnp.full(rows, length)] if length else [])]
+
+    def ours(x: jax.Array, lengths: Any = None, *, implementation: Any) -> Any:
+        options = {"axis": axis, "largest": largest, "lengths": lengths}
+        return ho.top_k(x, k, **options, implementation=implementation)
+
+    def check(results: Any, x: jax.Array, *_: jax.Array) -> None:
+        assert _is_right(results, x, axis, largest, length or n), "not the stable sort's answer"
+
+    def stock(x: jax.Array, lengths: Any = None, **options: bool) -> Any:
+        if lengths is not None:
+            x = jnp.where(jnp.arange(n) < lengths[:, None], x, -jnp.inf)
+        values, indices = lax.top_k(x if largest else -x, k, axis=axis, **options)
+        return values if largest else -values, indices
+
+    peers = {"jax": stock}
+    if "is_stable" in inspect.signature(lax.top_k).parameters:  # From JAX 0.11.
+        peers["jax unstable"] = functools.partial(stock, is_stable=False)
+        if dtype != "float32":
+            peers["jax unstable float32"] = lambda x, *lengths: stock(
+                x.astype(jnp.float32), *lengths, is_stable=False
+            )
+    size = jnp.dtype(dtype).itemsize
+    return Case(
+        name=name,
+        inputs=inputs,
+        ours=ours,
+        check=check,
+        traffic_bytes=rows * ((length or n) * size + k * (size + 4)),
+        peers=peers,
+        torch=None if length else lambda torch, x: torch.topk(x, k, axis, largest),
+        bar_us=bar_us,
+    )
+
+
+def _headline() -> Iterator[tuple[str, str, int, int, int]]:
+    for name in BARS_US:
+        if match := re.fullmatch(r"topk (\w+) \w+ (\d+)x(\d+) k=(\d+)", name):
+            yield name, match[1], int(match[2]), int(match[3]), int(match[4])
+
+
+def bars() -> Iterator[Case]:
+    for name, *shape in _headline():
+        yield _case(name, *shape, bar_us=BARS_US[name])
+
+
+def data() -> Iterator[Case]:
+    for name, *shape in _headline():
+        for number, family in enumerate(FAMILIES, 1):
+            bar_us = HARD_DATA_ALLOWANCE * BARS_US[name]
+            yield _case(f"{name} {family}", *shape, family=number, bar_us=bar_us)
+
+
+def _point(dtype: str, rows: int, n: int, k: int, note: str = "", **options: Any) -> Case:
+    return _case(f"topk {dtype} {rows}x{n} k={k} {note}".strip(), dtype, rows, n, k, **options)
+
+
+def _gradient(rows: int, n: int, k: int) -> Case:
+    """The backward pass alone, from the indices that a forward pass saved."""
+    forward = _point("bfloat16", rows, n, k)
+
+    def inputs(key: jax.Array) -> list[Any]:
+        (x,) = forward.inputs(key)
+        pairs = [jax.vjp(lambda x, f=f: f(x, k)[0], x) for f in (ho.top_k, lax.top_k)]
+        return [pairs[0][0], *(pullback for _, pullback in pairs)]
+
+    def check(result: Any, cotangent: jax.Array, _ours: Any, stock: Any) -> None:
+        assert jnp.array_equal(result[0], stock(cotangent)[0]), "not the gradient of lax.top_k"
+
+    return Case(
+        name=f"{forward.name} backward",
+        inputs=inputs,
+        ours=lambda cotangent, ours, _stock, implementation: ours(cotangent),
+        check=check,
+        traffic_bytes=forward.traffic_bytes,
+        peers={"jax": lambda cotangent, _ours, stock: stock(cotangent)},
+    )
+
+
+def sweep() -> Iterator[Case]:
+    for dtype in ("bfloat16", "float32"):
+        for n in (8, 60, 500, 3000, 8192, 32768, 50257, 1_000_003):
+            for rows in (1, 2**25 // n):
+                for k in sorted({k for k in (1, 7, 101, n // 5, 3 * n // 4, n) if 0 < k <= n}):
+                    yield _point(dtype, rows, n, k)
+
+
+def variants() -> Iterator[Case]:
+    """Cases to read against their neighbours in the list."""
+    for rows, n, k in [
+        (65536, 64, 8),
+        (65536, 256, 8),
+        (65536, 1024, 32),
+        (16384, 2048, 100),
+        (16384, 4096, 64),
+        (4096, 32768, 32),
+        (4096, 32768, 2048),
+        (64, 131072, 50),
+        (1, 262144, 64),
+    ]:
+        yield _point("bfloat16", rows, n, k)
+        yield _point("bfloat16", rows, n - 1, k)
+        yield _point("bfloat16", rows, n + 1, k)
+        yield _point("float16", rows, n, k)
+        yield _point("bfloat16", rows, n, k, "smallest", largest=False)
+    yield _point("bfloat16", 4096, 32768, 32, "axis=0", axis=0)
+    yield _point("bfloat16", 1024, 131072, 64)
+    yield _point("bfloat16", 1024, 131072, 64, "quarter full", length=131072 // 4)
+    for rows, n in [(1024, 32768), (10240, 32768), (1024, 327680), (1, 2**25), (1, 10 * 2**25)]:
+        yield _point("bfloat16", rows, n, 100)
+    yield _gradient(4096, 32768, 32)
+
+
+SUITES = {"bars": bars, "data": data, "sweep": sweep, "variants": variants}

@@ -1,0 +1,108 @@
+// Turns marks on a window's places into the ascending list of those that win: every place above
+// the threshold, and the first few that equal it.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/vendor.h"
+#include "top_k/keys.h"
+#include "top_k/launchers.h"
+
+namespace halfops::top_k {
+
+inline constexpr int kMaxWarps = 32;
+
+HALFOPS_DEVICE uint32_t InclusiveLaneSum(uint32_t x) {
+  const int lane = gpu::ThreadIndex() % gpu::kLanes;
+#pragma unroll
+  for (int distance = 1; distance < gpu::kLanes; distance *= 2) {
+    const uint32_t below = gpu::ShuffleUp(x, distance);
+    if (lane >= distance) x += below;
+  }
+  return x;
+}
+
+struct Prefix {
+  uint32_t before;
+  uint32_t total;
+};
+
+// Sums one number from each of the first `warps` warps. The whole block calls it; `slots` must not
+// be written again before another barrier.
+HALFOPS_DEVICE Prefix WarpPrefix(uint32_t x, int warps, uint32_t* slots) {
+  const int lane = gpu::ThreadIndex() % gpu::kLanes;
+  const int warp = gpu::ThreadIndex() / gpu::kLanes;
+  if (lane == 0) slots[warp] = x;
+  gpu::SyncBlock();
+  const uint32_t theirs = lane < warps ? slots[lane] : 0;
+  return {gpu::LaneSum(lane < warp ? theirs : 0), gpu::LaneSum(theirs)};
+}
+
+// A bit for each of a thread's keys.
+template <int kWords>
+struct Marks {
+  uint32_t above[kWords];
+  uint32_t equal[kWords];
+
+  // The place of bit 0 of one of this thread's words.
+  static HALFOPS_DEVICE uint32_t First(int word) {
+    const int lane = gpu::ThreadIndex() % gpu::kLanes;
+    return (((gpu::ThreadIndex() - lane) * kWords) + (word * gpu::kLanes) + lane) * kWordKeys;
+  }
+};
+
+HALFOPS_DEVICE uint32_t LowestSetBits(uint32_t bits, int count) {
+  if (count <= 0) return 0;
+  if (count >= gpu::PopCount(bits)) return bits;
+  uint32_t mask = 0;
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) {
+    const uint32_t wider = ~(~mask << step);
+    if (gpu::PopCount(bits & wider) <= count) mask = wider;
+  }
+  return bits & mask;
+}
+
+struct Counts {
+  uint32_t above;
+  uint32_t equal;
+};
+
+// Lists the places above, and the first `ties` that are equal; returns how many were marked.
+// The whole block calls it, or the first warp alone if `warps` is 1.
+template <int kWords, typename Place>
+HALFOPS_DEVICE Counts Compact(const Marks<kWords>& marks, int ties, int warps, uint32_t* slots,
+                              Place* list) {
+  // Counts travel two to a word, which kBlockKeys cannot overflow.
+  uint32_t before[kWords];
+  Prefix warp = {0, 0};
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    const uint32_t own = gpu::PopCount(marks.above[w]) + (gpu::PopCount(marks.equal[w]) << 16);
+    const uint32_t through = InclusiveLaneSum(own);
+    before[w] = warp.total + through - own;
+    warp.total += gpu::Shuffle(through, gpu::kLanes - 1);
+  }
+  if (warps > 1) {
+    warp = WarpPrefix(warp.total, warps, slots);
+  } else {
+    gpu::SyncLanes();  // As above, the list may overwrite what the marks were made from.
+  }
+
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    const uint32_t packed = warp.before + before[w];
+    const int ties_before = Min(static_cast<int>(packed >> 16), ties);
+    uint32_t winners = marks.above[w] | LowestSetBits(marks.equal[w], ties - ties_before);
+    Place* out = list + (packed & 0xffff) + ties_before + gpu::PopCount(winners);
+    const uint32_t first = Marks<kWords>::First(w);
+    while (winners != 0) {
+      const int bit = 31 - gpu::LeadingZeros(winners);
+      winners ^= 1U << bit;
+      *--out = static_cast<Place>(first + bit);
+    }
+  }
+  return {warp.total & 0xffff, warp.total >> 16};
+}
+
+}  // namespace halfops::top_k

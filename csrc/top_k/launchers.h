@@ -1,0 +1,100 @@
+// The kernels' launchers, their limits, and the layout that they share. top_k.cc chooses among
+// them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/status.h"
+#include "gpu/vendor.h"
+#include "top_k/top_k.h"
+
+namespace halfops::top_k {
+
+// Rows are read in aligned pieces of this many elements.
+inline constexpr int kPiece = 8;
+// A selecting thread keeps one bit of this many keys in a word.
+inline constexpr int kWordKeys = 32;
+
+inline constexpr uint32_t kShortRowMaxK = 32;
+// The most keys that one block selects among, and the most that it sorts.
+inline constexpr uint32_t kBlockKeys = 32768;
+inline constexpr uint32_t kBlockMaxK = 4096;
+inline constexpr uint32_t kSortedPerThread = 8;
+// A row may exceed its block's keys by this many, which are merged in after the sort. Otherwise
+// a row of 1,025 would cost as much as one of 2,048.
+inline constexpr uint32_t kOverhang = 16;
+
+// Level 0 is the row. Each level above holds the best element of each group of 2^shift below it.
+struct Pyramid {
+  static constexpr int kMinShift = 3;  // A group is whole pieces,
+  static constexpr int kMaxShift = 7;  // and a warp reads whole pieces' worth of groups at a time.
+
+  uint32_t span;  // The most positions that a row has, counting those that align it.
+  int shift;
+  int top;
+
+  // The size of a level over a row whose positions end at `end`.
+  constexpr uint32_t Count(int level, uint32_t end) const {
+    return end == 0 ? 0 : static_cast<uint32_t>((uint64_t{end} - 1) >> (shift * level)) + 1;
+  }
+
+  // Where a level above 0 starts in its row's scratch, in elements.
+  constexpr uint32_t Offset(int level) const {
+    uint32_t offset = 0;
+    for (int below = 1; below < level; ++below) offset += RoundUp(Count(below, span), kPiece);
+    return offset;
+  }
+};
+
+// Calls `function` with the unsigned type that holds an element's bits.
+template <typename Function>
+Status WithBits(const Problem& problem, Function&& function) {
+  return problem.element_bytes == 2 ? function(uint16_t{}) : function(uint32_t{});
+}
+
+// The whole problem, with `lanes` threads to a row, a power of two up to gpu::kLanes.
+Status LaunchShortRows(const Problem& problem, int lanes, gpu::Stream stream);
+
+// Fills the pyramid's levels above 0, at the start of each row's scratch.
+Status LaunchMaxima(const Problem& problem, Pyramid pyramid, gpu::Stream stream);
+
+struct Descent {
+  Pyramid pyramid;
+  bool streams;  // The block makes the one level of maxima itself, in shared memory.
+  int threads;
+  int words;  // Each thread selects among words * kWordKeys keys; 1 or 2.
+};
+
+// The whole problem, one block to a row, from the pyramid's top down.
+Status LaunchDescent(const Problem& problem, Descent descent, gpu::Stream stream);
+size_t DescentSharedBytes(const Problem& problem, Descent descent);
+
+// Selection by many blocks to a row. Offsets are bytes into a row's scratch.
+struct RadixSelect {
+  static constexpr int kBins = 256;
+  static constexpr int kTile = 8192;  // The keys that a block handles at a time.
+  static constexpr int kMaxParts = 256;
+
+  Pyramid pyramid;
+  int level;
+  int parts;        // Blocks to a row.
+  int64_t groups;   // In: the k positions chosen on the level above, unless this is the top.
+  int64_t winners;  // Out: the positions of this level's k best, ascending.
+  int64_t state;
+
+  static constexpr int64_t StateBytes(int parts) { return 16 + (int64_t{parts} * (kBins + 2) * 4); }
+};
+
+Status LaunchRadixSelect(const Problem& problem, RadixSelect select, gpu::Stream stream);
+
+// Sorts k winners into the results. Offsets are bytes into a row's scratch.
+struct MergeSort {
+  int64_t winners;  // Ascending positions; unused when k == n.
+  int64_t indices;  // Room for k indices,
+  int64_t values;   // and for k values.
+};
+
+Status LaunchMergeSort(const Problem& problem, MergeSort sort, gpu::Stream stream);
+
+}  // namespace halfops::top_k

@@ -1,0 +1,49 @@
+// Builds the pyramid with the whole GPU, for rows too few or too long for a block each.
+#include <cstdint>
+
+#include "gpu/vendor.h"
+#include "top_k/launchers.h"
+#include "top_k/maxima.h"
+#include "top_k/row.h"
+
+namespace halfops::top_k {
+namespace {
+
+constexpr int kThreads = 128;  // Small blocks spread even one row over many multiprocessors.
+constexpr int kWarps = kThreads / gpu::kLanes;
+
+struct Arguments {
+  Problem problem;
+  Pyramid pyramid;
+  int source_level;
+  uint32_t row_blocks;
+};
+
+template <typename Bits>
+HALFOPS_KERNEL(kThreads, 8)
+void MaximaKernel(Arguments arguments) {
+  const auto& [problem, pyramid, source_level, row_blocks] = arguments;
+  const uint32_t row = gpu::BlockIndex() / row_blocks;
+  const uint32_t strip =
+      (gpu::BlockIndex() % row_blocks * kWarps) + (gpu::ThreadIndex() / gpu::kLanes);
+  Bits* maxima = Scratch<Bits>(problem, row);
+  const Row<Bits> source = Level(InputRow<Bits>(problem, row), maxima, pyramid, source_level);
+  if (strip * kStrip<Bits> >= source.end) return;
+  ReduceStrip(source, strip * kStrip<Bits>, pyramid.shift, problem.flip,
+              maxima + pyramid.Offset(source_level + 1));
+}
+
+}  // namespace
+
+Status LaunchMaxima(const Problem& problem, Pyramid pyramid, gpu::Stream stream) {
+  return WithBits(problem, [&]<typename Bits>(Bits) {
+    for (int level = 0; level < pyramid.top; ++level) {
+      const uint32_t blocks = CeilDiv(pyramid.Count(level, pyramid.span), kWarps * kStrip<Bits>);
+      HALFOPS_RETURN_IF_ERROR(gpu::Launch(MaximaKernel<Bits>, {problem.rows * blocks, kThreads},
+                                          stream, Arguments{problem, pyramid, level, blocks}));
+    }
+    return Status();
+  });
+}
+
+}  // namespace halfops::top_k

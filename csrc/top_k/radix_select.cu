@@ -1,0 +1,226 @@
+// Selection of more winners than one block can hold. Each row is cut into parts. For each byte of
+// the keys, one kernel counts every part's digits and another picks the threshold's digit; then
+// each part knows where its winners go, and lists them.
+#include <cstdint>
+
+#include "gpu/vendor.h"
+#include "top_k/compact.h"
+#include "top_k/keys.h"
+#include "top_k/launchers.h"
+#include "top_k/row.h"
+
+namespace halfops::top_k {
+namespace {
+
+constexpr int kBins = RadixSelect::kBins;
+constexpr uint32_t kTile = RadixSelect::kTile;
+constexpr int kThreads = kTile / kWordKeys;
+constexpr int kWarps = kThreads / gpu::kLanes;
+static_assert(kThreads == kBins && kThreads >= RadixSelect::kMaxParts);
+
+struct Arguments {
+  Problem problem;
+  RadixSelect select;
+  int digit_shift;
+};
+
+// A row's search, in its scratch.
+struct State {
+  struct Threshold {
+    uint32_t key;   // The digits found so far.
+    uint32_t ties;  // How many keys with those digits must still win.
+  };
+
+  Threshold* threshold;
+  Counts* counts;       // For each part; in the end, the totals of the parts before it.
+  uint32_t* histogram;  // [parts, kBins], each counting the keys from its digit up.
+
+  HALFOPS_DEVICE State(const Arguments& arguments, int64_t row)
+      : threshold(Scratch<Threshold>(arguments.problem, row, arguments.select.state)),
+        counts(reinterpret_cast<Counts*>(threshold + 2)),
+        histogram(reinterpret_cast<uint32_t*>(counts + arguments.select.parts)) {}
+};
+
+// What a row's search looks at, and a block's share of that.
+template <typename Bits>
+struct Part {
+  int64_t row;
+  uint32_t part;
+  Row<Bits> keys;
+  Window window;
+  uint32_t first;
+  uint32_t last;
+
+  HALFOPS_DEVICE Part(const Arguments& arguments, uint32_t block) {
+    const auto& [problem, select, digit_shift] = arguments;
+    row = block / select.parts;
+    part = block % select.parts;
+    const Row<Bits> input = InputRow<Bits>(problem, row);
+    keys = Level(input, Scratch<Bits>(problem, row), select.pyramid, select.level);
+    const bool top = select.level == select.pyramid.top;
+    window = Window::Of(keys, top ? nullptr : Scratch<uint32_t>(problem, row, select.groups),
+                        Min(problem.k, select.pyramid.Count(select.level + 1, input.end)),
+                        select.pyramid.shift);
+    const uint32_t share = RoundUp(CeilDiv(window.end, select.parts), kTile);
+    first = part * share;
+    last = Min(first + share, window.end);
+  }
+
+  // Calls `visit(bit, key)` for this thread's places in a tile; `bit` is 0 for an empty one.
+  template <typename Visit>
+  HALFOPS_DEVICE void ForEachKey(uint32_t tile, uint32_t flip, Visit visit) const {
+    const uint32_t place = tile + Marks<1>::First(0);
+    const uint32_t present = window.Present(place);
+    Piece<Bits> pieces[kWordKeys / kPiece];
+    window.Load<true>(keys, place, true, pieces);
+#pragma unroll
+    for (int p = 0; p < kWordKeys / kPiece; ++p) {
+#pragma unroll
+      for (uint32_t& word : pieces[p].word) word = ToKeys<Bits>(word, flip);
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        visit(present & (1U << ((p * kPiece) + i)), uint32_t{pieces[p][i]});
+      }
+    }
+  }
+};
+
+template <typename Bits>
+HALFOPS_DEVICE bool IsTopDigit(int digit_shift) {
+  return digit_shift == (8 * sizeof(Bits)) - 8;
+}
+
+// The sum over this and all earlier threads. `slots` must not be written before another barrier.
+HALFOPS_DEVICE uint32_t InclusiveBlockSum(uint32_t x, uint32_t* slots) {
+  const uint32_t through = InclusiveLaneSum(x);
+  return WarpPrefix(gpu::Shuffle(through, gpu::kLanes - 1), kWarps, slots).before + through;
+}
+
+template <typename Bits>
+HALFOPS_KERNEL(kThreads, 4)
+void CountDigitsKernel(Arguments arguments) {
+  const Part<Bits> part(arguments, gpu::BlockIndex());
+  const State state(arguments, part.row);
+  const int shift = arguments.digit_shift;
+  const uint32_t found = IsTopDigit<Bits>(shift) ? 0 : state.threshold->key;
+  auto* bins = static_cast<uint32_t*>(gpu::SharedMemory());
+  bins[gpu::ThreadIndex()] = 0;
+  gpu::SyncBlock();
+  for (uint32_t tile = part.first; tile < part.last; tile += kTile) {
+    part.ForEachKey(tile, arguments.problem.flip, [&](uint32_t bit, uint32_t key) {
+      const uint32_t digit = (key ^ found) >> shift;
+      if (bit != 0 && digit < kBins) gpu::AtomicAdd(bins + digit, 1);
+    });
+  }
+  gpu::SyncBlock();
+  const int digit = kBins - 1 - gpu::ThreadIndex();
+  state.histogram[(part.part * kBins) + digit] = InclusiveBlockSum(bins[digit], bins + kBins);
+}
+
+constexpr int kPickSlices = 4;  // Threads that share the sum over a digit's parts.
+
+struct PickShared {
+  uint32_t sums[kPickSlices][kBins];
+  uint32_t scans[2][kMaxWarps];
+  uint32_t digit;
+};
+
+template <typename Bits>
+HALFOPS_KERNEL(kPickSlices* kBins, 1)
+void PickDigitKernel(Arguments arguments) {
+  const int parts = arguments.select.parts;
+  const State state(arguments, gpu::BlockIndex());
+  auto& shared = *static_cast<PickShared*>(gpu::SharedMemory());
+  const int thread = gpu::ThreadIndex();
+  const int slices = gpu::ThreadCount() / kBins;
+  const bool top = IsTopDigit<Bits>(arguments.digit_shift);
+  const State::Threshold old = top ? State::Threshold{0, arguments.problem.k} : *state.threshold;
+
+  uint32_t sum = 0;
+#pragma unroll 8
+  for (int part = thread / kBins; part < parts; part += slices) {
+    sum += state.histogram[(part * kBins) + (thread % kBins)];
+  }
+  shared.sums[thread / kBins][thread % kBins] = sum;
+  gpu::SyncBlock();
+  const auto from = [&](int digit) {
+    uint32_t total = 0;
+    for (int slice = 0; slice < slices && digit < kBins; ++slice)
+      total += shared.sums[slice][digit];
+    return total;
+  };
+  // A row with fewer than k elements ends with the worst key as its threshold, which keeps all.
+  if (thread < kBins && from(thread + 1) < old.ties && (thread == 0 || from(thread) >= old.ties)) {
+    shared.digit = thread;
+    *state.threshold = {old.key | (static_cast<uint32_t>(thread) << arguments.digit_shift),
+                        old.ties - from(thread + 1)};
+  }
+  gpu::SyncBlock();
+
+  Counts counts = {0, 0};
+  if (thread < parts) {
+    const uint32_t* bin = state.histogram + (thread * kBins) + shared.digit;
+    const uint32_t above = shared.digit + 1 < kBins ? bin[1] : 0;
+    counts = {above + (top ? 0 : state.counts[thread].above), bin[0] - above};
+  }
+  if (arguments.digit_shift == 0) {
+    counts = {InclusiveBlockSum(counts.above, shared.scans[0]) - counts.above,
+              InclusiveBlockSum(counts.equal, shared.scans[1]) - counts.equal};
+  }
+  if (thread < parts) state.counts[thread] = counts;
+}
+
+struct ListShared {
+  uint32_t scan[kMaxWarps];
+  uint16_t places[kTile];
+};
+
+template <typename Bits>
+HALFOPS_KERNEL(kThreads, 4)
+void ListWinnersKernel(Arguments arguments) {
+  const Part<Bits> part(arguments, gpu::BlockIndex());
+  const State state(arguments, part.row);
+  auto& shared = *static_cast<ListShared*>(gpu::SharedMemory());
+  const State::Threshold threshold = *state.threshold;
+  const Counts before = state.counts[part.part];
+  uint32_t ties = threshold.ties - Min(threshold.ties, before.equal);
+  uint32_t* out = Scratch<uint32_t>(arguments.problem, part.row, arguments.select.winners) +
+                  before.above + (threshold.ties - ties);
+
+  for (uint32_t tile = part.first; tile < part.last; tile += kTile) {
+    Marks<1> marks = {};
+    part.ForEachKey(tile, arguments.problem.flip, [&](uint32_t bit, uint32_t key) {
+      if (key > threshold.key) marks.above[0] |= bit;
+      if (key == threshold.key) marks.equal[0] |= bit;
+    });
+    const Counts marked =
+        Compact(marks, static_cast<int>(ties), kWarps, shared.scan, shared.places);
+    gpu::SyncBlock();
+    const uint32_t tied = Min(ties, marked.equal);
+    for (uint32_t i = gpu::ThreadIndex(); i < marked.above + tied; i += kThreads) {
+      out[i] = part.window.Position(tile + shared.places[i]);
+    }
+    out += marked.above + tied;
+    ties -= tied;
+  }
+}
+
+}  // namespace
+
+Status LaunchRadixSelect(const Problem& problem, RadixSelect select, gpu::Stream stream) {
+  const int64_t blocks = problem.rows * select.parts;
+  const gpu::Grid count = {blocks, kThreads, sizeof(uint32_t) * (kBins + kMaxWarps)};
+  const gpu::Grid pick = {problem.rows, select.parts > 16 ? kPickSlices * kBins : kBins,
+                          sizeof(PickShared)};
+  return WithBits(problem, [&]<typename Bits>(Bits) {
+    for (int shift = (8 * sizeof(Bits)) - 8; shift >= 0; shift -= 8) {
+      const Arguments arguments = {problem, select, shift};
+      HALFOPS_RETURN_IF_ERROR(gpu::Launch(CountDigitsKernel<Bits>, count, stream, arguments));
+      HALFOPS_RETURN_IF_ERROR(gpu::Launch(PickDigitKernel<Bits>, pick, stream, arguments));
+    }
+    return gpu::Launch(ListWinnersKernel<Bits>, {blocks, kThreads, sizeof(ListShared)}, stream,
+                       Arguments{problem, select, 0});
+  });
+}
+
+}  // namespace halfops::top_k

@@ -1,0 +1,151 @@
+// A row of any alignment, read in aligned pieces. Positions count from the 16-byte boundary at or
+// before the row's start, so an element's index is its position less `begin`.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/vendor.h"
+#include "top_k/keys.h"
+#include "top_k/launchers.h"
+
+namespace halfops::top_k {
+
+inline constexpr uint32_t kNowhere = 0xfffffff0;  // A piece past the end of every row.
+
+template <typename Bits>
+struct Piece {
+  static constexpr int kWords = kPiece * sizeof(Bits) / 4;
+  uint32_t word[kWords];
+
+  HALFOPS_DEVICE Bits operator[](int i) const {
+    if constexpr (kIsHalf<Bits>) {
+      return static_cast<Bits>(word[i / 2] >> (16 * (i % 2)));
+    } else {
+      return word[i];
+    }
+  }
+};
+
+template <typename Bits>
+struct Row {
+  const Bits* base;
+  uint32_t begin;
+  uint32_t end;
+  // The row's first or last piece sticks out of the array, so those are read element by element.
+  bool guarded;
+
+  HALFOPS_DEVICE bool Has(uint32_t position) const { return position - begin < end - begin; }
+  HALFOPS_DEVICE bool HasPiece(uint32_t at) const { return at >= begin && at + kPiece <= end; }
+
+  // Elements outside the row come back arbitrary. kGlobal promises read-only global memory.
+  template <bool kGlobal, int kCount>
+  HALFOPS_DEVICE void Load(const uint32_t (&at)[kCount], Piece<Bits> (&pieces)[kCount]) const {
+    const uint32_t first = guarded && begin > 0 ? kPiece : 0;
+    const uint32_t safe = Max(guarded ? end / kPiece * kPiece : end, first) - first;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pieces[i] = {};
+      if (at[i] - first < safe) pieces[i] = LoadWhole<kGlobal>(at[i]);
+    }
+    if (!guarded) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (at[i] < end && !HasPiece(at[i])) pieces[i] = LoadPart(at[i]);
+    }
+  }
+
+ private:
+  template <bool kGlobal>
+  HALFOPS_DEVICE Piece<Bits> LoadWhole(uint32_t at) const {
+    const auto* chunks = reinterpret_cast<const gpu::Chunk*>(base + at);
+    Piece<Bits> piece;
+#pragma unroll
+    for (int c = 0; c < Piece<Bits>::kWords / 4; ++c) {
+      const gpu::Chunk chunk = kGlobal ? gpu::LoadChunk(chunks + c) : chunks[c];
+#pragma unroll
+      for (int w = 0; w < 4; ++w) piece.word[(4 * c) + w] = chunk.word[w];
+    }
+    return piece;
+  }
+
+  HALFOPS_DEVICE Piece<Bits> LoadPart(uint32_t at) const {
+    constexpr int kPerWord = 4 / sizeof(Bits);
+    const Bits* elements = base + at;
+    Piece<Bits> piece = {};
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      if (Has(at + i)) piece.word[i / kPerWord] |= uint32_t{elements[i]} << (16 * (i % kPerWord));
+    }
+    return piece;
+  }
+};
+
+// A row of the input, without the tail that `lengths` hides.
+template <typename Bits>
+HALFOPS_DEVICE Row<Bits> InputRow(const Problem& problem, int64_t row) {
+  auto length = static_cast<int32_t>(problem.n);
+  if (problem.lengths != nullptr) length = Max(0, Min(problem.lengths[row], length));
+  const int64_t before = row * problem.n;
+  const int64_t after = (problem.rows * problem.n) - before - length;
+  const Bits* start = static_cast<const Bits*>(problem.input) + before;
+  const uint32_t begin = length == 0 ? 0 : reinterpret_cast<uintptr_t>(start) % 16 / sizeof(Bits);
+  const uint32_t end = begin + length;
+  return {start - begin, begin, end, before < begin || after < (0U - end) % kPiece};
+}
+
+template <typename T>
+HALFOPS_DEVICE T* Scratch(const Problem& problem, int64_t row, int64_t offset_bytes = 0) {
+  return reinterpret_cast<T*>(problem.scratch + (row * problem.scratch_bytes) + offset_bytes);
+}
+
+// A level of the pyramid over `row`, whose levels above 0 are at `maxima`.
+template <typename Bits>
+HALFOPS_DEVICE Row<Bits> Level(const Row<Bits>& row, const Bits* maxima, const Pyramid& pyramid,
+                               int level) {
+  if (level == 0) return row;
+  return {maxima + pyramid.Offset(level), 0, pyramid.Count(level, row.end), false};
+}
+
+// The part of a level that selection looks at: all of it, or some of its groups laid end to end.
+// Places in [begin, end) hold elements, in the order of their positions.
+struct Window {
+  const uint32_t* groups;  // Ascending, or null for the whole level.
+  int shift;
+  uint32_t begin;
+  uint32_t end;
+
+  template <typename Bits>
+  static HALFOPS_DEVICE Window Of(const Row<Bits>& row, const uint32_t* groups, uint32_t count,
+                                  int shift) {
+    if (groups == nullptr || count == 0) return {nullptr, 0, row.begin, row.end};
+    const uint32_t in_last = Min(row.end - (groups[count - 1] << shift), 1U << shift);
+    return {groups, shift, groups[0] == 0 ? row.begin : 0, ((count - 1) << shift) + in_last};
+  }
+
+  HALFOPS_DEVICE uint32_t Position(uint32_t place) const {
+    if (groups == nullptr) return place;
+    return (groups[place >> shift] << shift) | (place & ((1U << shift) - 1));
+  }
+
+  // A bit for each of the kWordKeys places from `first` that holds an element.
+  HALFOPS_DEVICE uint32_t Present(uint32_t first) const {
+    if (first >= end) return 0;
+    const uint32_t bits = ~0U >> (kWordKeys - Min<uint32_t>(end - first, kWordKeys));
+    return first == 0 ? bits >> begin << begin : bits;
+  }
+
+  // Loads those places, if `wanted`.
+  template <bool kGlobal, typename Bits>
+  HALFOPS_DEVICE void Load(const Row<Bits>& row, uint32_t first, bool wanted,
+                           Piece<Bits> (&pieces)[kWordKeys / kPiece]) const {
+    uint32_t at[kWordKeys / kPiece];
+#pragma unroll
+    for (int i = 0; i < kWordKeys / kPiece; ++i) {
+      const uint32_t place = first + (i * kPiece);
+      at[i] = wanted && place < end ? Position(place) : kNowhere;
+    }
+    row.template Load<kGlobal>(at, pieces);
+  }
+};
+
+}  // namespace halfops::top_k

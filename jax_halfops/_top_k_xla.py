@@ -1,0 +1,63 @@
+"""top_k in plain XLA, for other platforms and dtypes.
+
+It selects on integer keys, because XLA's GPU kernel for small k misplaces NaN and -0.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _total_order(bits: jax.Array) -> jax.Array:
+    """Turns a float's bits into a signed integer that sorts in IEEE total order, or back again."""
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _keys(x: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(jnp.int8) if x.dtype == bool else x
+    if x.dtype.itemsize == 1:  # These differ in how they spell NaN and zero.
+        x = x.astype(jnp.float32)
+    return _total_order(lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}")))
+
+
+def _worst(dtype: np.dtype, largest: bool) -> Any:
+    if dtype.kind == "b":
+        return not largest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max)
+    infinity = dtype.type(-np.inf if largest else np.inf)
+    finite = jnp.finfo(dtype).min if largest else jnp.finfo(dtype).max
+    return infinity if np.isinf(infinity) else finite
+
+
+def _as_float32(keys: jax.Array) -> jax.Array:
+    """Keys in the one dtype that XLA's CPU selects on without a full sort, in total order."""
+    if keys.dtype == jnp.int32:
+        return lax.bitcast_convert_type(_total_order(keys), jnp.float32)
+    return keys.astype(jnp.float32) if keys.dtype.itemsize < 4 else keys
+
+
+def top_k(
+    operand: jax.Array, lengths: jax.Array | None = None, *, k: int, largest: bool
+) -> list[jax.Array]:
+    """Selects along the last axis; `lengths` has one int32 for each row."""
+    keys = _keys(operand) if largest else ~_keys(operand)
+    if lengths is not None:
+        # Hidden elements come last even among the worst keys, since their indices are higher.
+        positions = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
+        keys = jnp.where(positions < lengths[..., None], keys, _worst(keys.dtype, largest=True))
+    indices = lax.platform_dependent(
+        keys,
+        cpu=lambda keys: lax.top_k(_as_float32(keys), k)[1],
+        default=lambda keys: lax.top_k(keys, k)[1],
+    )
+    values = jnp.take_along_axis(operand, indices, -1, mode="promise_in_bounds")
+    if lengths is not None:
+        shown = indices < lengths[..., None]
+        values = jnp.where(shown, values, _worst(operand.dtype, largest))
+        indices = jnp.where(shown, indices, operand.shape[-1])
+    return [values, indices]

@@ -1,0 +1,81 @@
+"""Every top_k kernel, on both sides of each size at which the choice among them changes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from top_k_oracle import assert_same, expected, hard_rows
+
+import jax_halfops as ho
+
+# fmt: off
+SHAPES = [
+    # Networks: each size of k, each number of lanes, and the longest row of each.
+    (1, 1), (7, 2), (9, 3), (60, 4), (64, 5), (127, 8), (384, 9), (250, 16), (32, 17), (33, 32),
+    (2000, 1), (2001, 1), (1400, 2), (1401, 2), (1250, 8), (1251, 8), (875, 7), (876, 7),
+    (500, 32), (501, 32), (350, 31), (351, 31),
+    # A block that holds the row: one warp or more, the overhang, and each size of sort.
+    (33, 33), (100, 64), (1023, 65), (1024, 128), (1025, 129), (1033, 256), (1040, 257),
+    (1041, 40), (1035, 1030), (2064, 50), (2065, 50), (4096, 4096), (4097, 4096), (4800, 300),
+    (4824, 300), (8208, 20), (8209, 20), (32784, 2048), (32785, 2048),
+    # Maxima: each group size, made by the block or by a kernel of their own, and two levels.
+    (4096, 64), (16384, 33), (32769, 32), (50257, 5), (70001, 1), (40000, 1024), (40000, 4096),
+    (262144, 4096), (262145, 4096),
+    # Many blocks: an odd and an even number of merges, no selection, and with maxima.
+    (4097, 4097), (8192, 4097), (8193, 8192), (20000, 8193), (16385, 16385), (131103, 4097),
+    (131104, 4097),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("n", "k"), SHAPES)
+@pytest.mark.native
+def test_hard_rows_match_a_stable_sort(n, k, dtype):
+    rows = hard_rows(n, k, dtype)
+    if n > 100_000:
+        rows = {name: rows[name] for name in ("ascending", "straddling ties", "normal")}
+    x = np.stack(list(rows.values()))
+    largest = (n + k) % 3 != 0
+    x = x if largest else (x.view(f"i{x.itemsize}") ^ np.iinfo(f"i{x.itemsize}").min).view(x.dtype)
+    values, indices = expected(x, k, largest=largest)
+
+    # The number of rows decides how the GPU is shared among them.
+    copies = 24 if jax.default_backend() == "gpu" else 1
+    for pick in (np.arange(1), np.arange(len(x)), np.tile(np.arange(len(x)), copies))[: copies + 1]:
+        actual = ho.top_k(x[pick], k, largest=largest, implementation="native")
+        assert_same(actual, (values[pick], indices[pick]), f"rows cycle through {list(rows)}")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("n", "k"), [(61, 6), (1030, 100), (9001, 40), (40001, 70), (12001, 9000), (140001, 4100)]
+)
+@pytest.mark.parametrize("largest", [True, False])
+def test_lengths_hide_each_tail(implementation, n, k, dtype, largest):
+    rows = list(hard_rows(n, k, dtype).values())
+    lengths = np.array([-3, 0, 1, k - 1, k, k + 1, n // 3, n - 9, n - 1, n, n + 5, k // 2, k // 2])
+    x = np.stack(rows[::-1] if largest else rows)
+    x[-1] = rows[-1]  # Real elements that are worse than the filler still come before it.
+    actual = ho.top_k(x, k, largest=largest, lengths=lengths, implementation=implementation)
+    assert_same(actual, expected(x, k, largest=largest, lengths=lengths))
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+@pytest.mark.parametrize("shared_bytes", [64 << 10, 99 << 10, 163 << 10])
+@pytest.mark.parametrize(("n", "k"), [(256, 8), (200_000, 4096), (40_000, 5000)])
+def test_smaller_and_larger_devices_give_the_same_answer(host, multiprocessors, shared_bytes, n, k):
+    x = np.random.default_rng(0).standard_normal((2, n), np.float32)
+    with host.using(multiprocessors=multiprocessors, shared_bytes=shared_bytes):
+        assert_same(ho.top_k(x, k, implementation="native"), expected(x, k))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("n", "k"), [(4_194_304, 10), (4_194_305, 10), (9_000_001, 3000), (9_000_001, 100_000)]
+)
+def test_long_rows_match_a_stable_sort(n, k, dtype):
+    rng = np.random.default_rng(0)
+    x = np.stack([rng.standard_normal(n), rng.random(n) < 2 * k / n]).astype(jnp.dtype(dtype))
+    assert_same(ho.top_k(x, k, implementation="native"), expected(x, k))

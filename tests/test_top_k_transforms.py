@@ -1,0 +1,107 @@
+"""top_k under JAX's transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from top_k_oracle import assert_same, expected
+
+import jax_halfops as ho
+
+X = np.random.default_rng(0).standard_normal((4, 6, 20), np.float32)
+LENGTHS = np.array([0, 2, 11, 20])
+
+
+@pytest.fixture
+def top_k(implementation):
+    return functools.partial(ho.top_k, implementation=implementation)
+
+
+def picked(x, k, lengths=None):
+    """A one for each element that is among its row's k best."""
+    mask = np.zeros((*x.shape[:-1], x.shape[-1] + 1), np.float32)
+    np.put_along_axis(mask, expected(x, k, lengths=lengths)[1], 1, -1)
+    return mask[..., :-1]
+
+
+def test_with_jit_disabled(top_k):
+    with jax.disable_jit():
+        assert_same(top_k(X, 3), expected(X, 3))
+
+
+@pytest.mark.parametrize(("mapped", "axis"), [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)])
+def test_vmap_over_any_axis(top_k, mapped, axis):
+    call = jax.vmap(lambda x: top_k(x, 3, axis=axis - (axis > mapped)), mapped, mapped)
+    assert_same(call(X), expected(X, 3, axis=axis))
+
+
+def test_nested_vmap_with_lengths_mapped_or_not(top_k):
+    def call(x, lengths):
+        return top_k(x, 3, lengths=lengths)
+
+    both = jax.vmap(jax.vmap(call, (0, None)))(X, LENGTHS)
+    assert_same(both, expected(X, 3, lengths=LENGTHS[:, None]))
+    shared = jax.vmap(call, (None, 0))(X[0], LENGTHS)
+    assert_same(shared, expected(np.broadcast_to(X[0], X.shape), 3, lengths=LENGTHS[:, None]))
+    unmapped = jax.vmap(lambda _: top_k(X, 3), axis_name="i", out_axes=None)(LENGTHS)
+    assert_same(unmapped, expected(X, 3))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("lengths", [None, LENGTHS[:, None]])
+def test_gradients_reach_only_the_winners(top_k, wrap, lengths):
+    def loss(x):
+        return top_k(x, 3, lengths=lengths)[0].sum()
+
+    np.testing.assert_array_equal(jax.grad(wrap(loss))(X), picked(X, 3, lengths))
+
+
+def test_tangents_follow_their_elements(top_k):
+    tangent = np.arange(X.size, dtype=np.float32).reshape(X.shape)
+    _, actual = jax.jvp(lambda x: top_k(x, 2, axis=1, largest=False)[0], (X,), (tangent,))
+    indices = expected(X, 2, axis=1, largest=False)[1]
+    np.testing.assert_array_equal(actual, np.take_along_axis(tangent, indices, 1))
+
+
+def test_slots_left_over_have_no_tangent(top_k):
+    _, actual = jax.jvp(lambda x: top_k(x, 3, lengths=1)[0], (X[0, 0],), (np.ones(20, np.float32),))
+    assert actual.tolist() == [1, 0, 0]
+
+
+def test_second_derivatives(top_k):
+    x = X[0, 0]
+    actual = jax.hessian(lambda x: (top_k(x, 4)[0] ** 3).sum())(x)
+    np.testing.assert_allclose(actual, np.diag(6 * x * picked(x, 4)), rtol=1e-6)
+
+
+def test_gradients_through_scan(top_k):
+    def loss(xs):
+        return jax.lax.scan(lambda total, x: (total + top_k(x, 3)[0].sum(), None), 0.0, xs)[0]
+
+    np.testing.assert_array_equal(jax.grad(loss)(X), picked(X, 3))
+
+
+def test_as_a_scan_carry_inside_shard_map(top_k):
+    mesh = jax.make_mesh((min(jax.device_count(), 4),), ("rows",))
+
+    @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"), check_vma=True)
+    def sort_twice(x):
+        return jax.lax.scan(lambda x, _: (top_k(x, 20, lengths=20)[0], None), x, length=2)[0]
+
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("rows")))
+    np.testing.assert_array_equal(jax.jit(sort_twice)(x), expected(X, 20)[0])
+
+
+@pytest.mark.parametrize("implementation", [None, "native", "xla"])
+def test_a_nested_vmap_lowers_to_one_custom_call(implementation):
+    from jax_halfops._native import PLATFORM
+
+    if PLATFORM is None:
+        pytest.skip("installed without kernels")
+    call = jax.vmap(jax.vmap(lambda x: ho.top_k(x, 3, implementation=implementation)), 1)
+    text = jax.jit(call).trace(jnp.float16(X)).lower(lowering_platforms=(PLATFORM,)).as_text()
+    assert text.count("custom_call @jax_halfops_top_k_v1") == (implementation != "xla")
+    assert "while" not in text
