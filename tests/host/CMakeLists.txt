@@ -11,7 +11,8 @@ endif()
 cmake_path(SET csrc NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
 include("${csrc}/extension.cmake")
 
-file(GLOB sources CONFIGURE_DEPENDS "${csrc}/top_k/*.c[cu]" "${csrc}/gelu/*.c[cu]")
+file(GLOB sources CONFIGURE_DEPENDS "${csrc}/top_k/*.c[cu]" "${csrc}/gelu/*.c[cu]"
+  "${csrc}/dot/*.c[cu]" gpu/*.cc)
 if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/gpu/blas.cc")
   file(GLOB dot CONFIGURE_DEPENDS "${csrc}/dot/*.c[cu]" gpu/*.cc)
 else()

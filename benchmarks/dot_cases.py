@@ -1,0 +1,88 @@
+"""The cases of batched_dot: the rows with bars, and a seeded sweep over shapes."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_halfops as ho
+from benchmarks.case import BARS_US, Case
+
+DTYPES = {"f16": jnp.dtype(jnp.float16), "bf16": jnp.dtype(jnp.bfloat16)}
+_SAMPLES = 24  # Along each axis of a result.
+
+
+def sample(size: int) -> np.ndarray:
+    """Indices spread over an axis, with both ends."""
+    return np.unique(np.linspace(0, size - 1, _SAMPLES).astype(int))
+
+
+def product_case(
+    name: str,
+    dtype: np.dtype,
+    batches: tuple[int, int],
+    sizes: tuple[int, int, int],
+    transposes: str = "NN",
+    bar_us: float | None = None,
+) -> Case:
+    m, n, k = sizes
+    flip_a, flip_b = (letter == "T" for letter in transposes)
+    shapes = [
+        (batches[0], *((k, m) if flip_a else (m, k))),
+        (batches[1], *((n, k) if flip_b else (k, n))),
+    ]
+
+    def oriented(a: Any, b: Any) -> tuple[Any, Any]:
+        return a.mT if flip_a else a, b.mT if flip_b else b
+
+    @jax.jit
+    def inputs(key: jax.Array) -> list[jax.Array]:
+        keys = jax.random.split(key)
+        return [jax.random.normal(*each, dtype) for each in zip(keys, shapes, strict=True)]
+
+    @jax.jit
+    def sampled(d: jax.Array, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        a, b = oriented(a, b)
+        batch, rows, columns = map(sample, d.shape)
+        return [
+            d[np.ix_(batch, rows, columns)],
+            a[np.ix_(batch % len(a), rows)],
+            b.mT[np.ix_(batch % len(b), columns)].mT,
+        ]
+
+    def check(*arrays: jax.Array) -> None:
+        d, a, b = (np.asarray(x).astype(np.float64) for x in sampled(*arrays))
+        np.testing.assert_allclose(d, a @ b, rtol=float(jnp.finfo(dtype).eps), atol=1e-6 * k)
+
+    return Case(
+        name,
+        inputs,
+        ours=functools.partial(ho.batched_dot, transpose_a=flip_a, transpose_b=flip_b),
+        check=check,
+        traffic_bytes=dtype.itemsize
+        * (batches[0] * m * k + batches[1] * k * n + max(batches) * m * n),
+        peers={"jax": lambda a, b: jnp.matmul(*oriented(a, b))},
+        torch=lambda torch, a, b: torch.matmul(*oriented(a, b)),
+        bar_us=bar_us,
+    )
+
+
+def _rows(other_dtype: bool) -> Iterator[Case]:
+    for name, bar_us in BARS_US.items():
+        if row := re.fullmatch(r"(dot|odd) (\w+) ((?:(\d+)x)?\((\d+),(\d+),(\d+)\))", name):
+            kind, dtype, shape, *numbers = row.groups(default="1")
+            if other_dtype:
+                (dtype,) = DTYPES.keys() - {dtype}
+            batch, m, n, k = map(int, numbers)
+            title = f"{kind} {dtype} {shape}"
+            yield product_case(title, DTYPES[dtype], (batch, batch), (m, n, k), bar_us=bar_us)
+
+
+SUITES = {
+    "bars": functools.partial(_rows, other_dtype=False),
+    "dtypes": functools.partial(_rows, other_dtype=True),
+}

@@ -1,0 +1,29 @@
+// The kernels that serve products beside BLAS. jax_halfops/_dot_paths.py chooses among them.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/blas.h"
+
+namespace halfops::dot {
+
+// Multiplies half matrices on tensor cores, always with float32 sums. One matrix of b and 16 rows
+// of op(a) and of d must fit in shared memory. Defined where HALFOPS_HAS_MMA is 1.
+Status MultiplySmall(const gpu::Gemm& gemm, gpu::Stream stream);
+
+struct Extent {
+  int64_t rows, columns;
+};
+
+// Contiguous batches of matrices with 16-bit elements.
+struct Resizing {
+  const uint16_t* from;
+  uint16_t* to;
+  int64_t batch;
+  Extent from_extent, to_extent;
+};
+
+// Copies the top left corner of each matrix, and fills the rest of `to` with zeros.
+Status Resize(const Resizing& resizing, gpu::Stream stream);
+
+}  // namespace halfops::dot

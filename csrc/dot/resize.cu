@@ -1,0 +1,97 @@
+// Pads or crops matrices at the copy rate, whatever their widths. Threads walk the result flat, so
+// every store is an aligned chunk, and cut each from the two aligned chunks that hold its source.
+#include <algorithm>
+
+#include "dot/chunks.h"
+#include "dot/launch.h"
+
+namespace halfops::dot {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kChunksPerThread = 2;  // Fewer leave memory idle; more cost occupancy.
+
+// An element of the result.
+struct Place {
+  int64_t matrix, row, column;
+};
+
+HALFOPS_DEVICE Place PlaceOf(int64_t index, Extent extent) {
+  const auto row = static_cast<int64_t>(static_cast<uint64_t>(index) / extent.columns);
+  const int64_t matrix = row < extent.rows ? 0 : row / extent.rows;
+  return {matrix, row - matrix * extent.rows, index - row * extent.columns};
+}
+
+HALFOPS_DEVICE int64_t IndexOf(Place place, Extent extent) {
+  return (place.matrix * extent.rows + place.row) * extent.columns + place.column;
+}
+
+// Writes elements `first` to `last` of the result, which are at most a chunk, one at a time.
+HALFOPS_DEVICE void CopyEdge(const Resizing& p, int64_t first, int64_t last) {
+  Place place = PlaceOf(first, p.to_extent);
+  uint16_t values[kChunkHalves];
+#pragma unroll
+  for (int i = 0; i < kChunkHalves; ++i) {
+    const bool inside =
+        first + i < last && place.row < p.from_extent.rows && place.column < p.from_extent.columns;
+    values[i] = inside ? p.from[IndexOf(place, p.from_extent)] : 0;
+    if (++place.column == p.to_extent.columns) {
+      place.column = 0;
+      if (++place.row == p.to_extent.rows) place = {place.matrix + 1, 0, 0};
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkHalves; ++i) {
+    if (first + i < last) p.to[first + i] = values[i];
+  }
+}
+
+HALFOPS_KERNEL(kThreads, 6) void ResizeKernel(Resizing p) {
+  const int64_t from_size = p.batch * p.from_extent.rows * p.from_extent.columns;
+  const int64_t to_size = p.batch * p.to_extent.rows * p.to_extent.columns;
+  const int64_t columns = std::min(p.from_extent.columns, p.to_extent.columns);
+  const int64_t first_chunk =
+      int64_t{gpu::BlockIndex()} * kThreads * kChunksPerThread + gpu::ThreadIndex();
+  const auto start_of = [&](int i) {
+    return (first_chunk + int64_t{i} * kThreads) * kChunkHalves - PhaseOf(p.to) / 2;
+  };
+
+  Chunk low[kChunksPerThread] = {};
+  Chunk high[kChunksPerThread] = {};
+  int phase[kChunksPerThread];  // Negative at an edge.
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    phase[i] = -1;
+    if (start_of(i) < 0 || start_of(i) >= to_size) continue;
+    const Place place = PlaceOf(start_of(i), p.to_extent);
+    const int64_t source = IndexOf(place, p.from_extent);
+    if (place.row < p.from_extent.rows && place.column + kChunkHalves <= columns &&
+        source >= kChunkHalves && source + int64_t{2} * kChunkHalves <= from_size) {
+      phase[i] = PhaseOf(p.from + source);
+      const auto* chunks = reinterpret_cast<const Chunk*>(p.from + source - phase[i] / 2);
+      low[i] = gpu::LoadChunk(chunks);
+      if (phase[i] != 0) high[i] = gpu::LoadChunk(chunks + 1);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    const int64_t start = start_of(i);
+    if (phase[i] >= 0) {
+      *reinterpret_cast<Chunk*>(p.to + start) = Straddle(low[i], high[i], phase[i]);
+    } else if (start < to_size) {
+      CopyEdge(p, std::max<int64_t>(start, 0), std::min(start + kChunkHalves, to_size));
+    }
+  }
+}
+
+}  // namespace
+
+Status Resize(const Resizing& resizing, gpu::Stream stream) {
+  const int64_t size = resizing.batch * resizing.to_extent.rows * resizing.to_extent.columns;
+  if (size == 0) return {};
+  const int64_t chunks = CeilDiv(size, kChunkHalves) + 1;  // One more if `to` starts mid-chunk.
+  return gpu::Launch(ResizeKernel, {CeilDiv(chunks, kThreads * kChunksPerThread), kThreads}, stream,
+                     resizing);
+}
+
+}  // namespace halfops::dot

@@ -1,0 +1,50 @@
+// Matrix products by the vendor's BLAS, described in row-major terms.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gpu/status.h"
+#include "gpu/types.h"
+#include "gpu/vendor.h"
+
+namespace halfops::gpu {
+
+// A batch of row-major matrices. Strides count elements, and a zero stride repeats.
+struct Matrices {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t batch_stride = 0;
+  bool transposed = false;
+};
+
+// The narrowest arithmetic that a product may use. Custom calls hold these numbers.
+enum class Arithmetic : uint8_t { kFloat32 = 0, kTensorFloat32 = 1, kFloat16 = 2 };
+
+// What follows the product. Both others add `c`, which is then one row, in place of beta * c.
+enum class Epilogue : uint8_t { kNone, kBias, kBiasGelu };
+
+// d = alpha * op(a) op(b) + beta * c, where d is contiguous and [batch, m, n]. No size is zero.
+struct Gemm {
+  int64_t batch, m, n, k;
+  Matrices a, b;
+  Matrices c;  // Of the output's type, and never transposed. Without it, beta is zero.
+  void* d;
+  DType input, output;
+  float alpha, beta;
+  Arithmetic arithmetic = Arithmetic::kFloat32;
+  Epilogue epilogue = Epilogue::kNone;
+};
+
+namespace blas {
+
+bool HasEpilogues();
+
+// Creates the current device's handle, which allocates, so call it outside stream capture.
+Status Prepare();
+
+Status Multiply(const Gemm& gemm, std::span<std::byte> workspace, Stream stream);
+
+}  // namespace blas
+}  // namespace halfops::gpu

@@ -1,0 +1,102 @@
+"""A product as our custom calls. Operands have rank 3, and no size is zero."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_halfops import _native
+from jax_halfops._dot_layout import Spec
+from jax_halfops._dot_paths import ALIGNMENT, SMALL_TARGET
+
+BIAS_TARGET = "jax_halfops_bias_dot_v1"
+
+# What cuBLAS recommends from Hopper on, and room to align it.
+_WORKSPACE = jax.ShapeDtypeStruct(((32 << 20) + 256,), np.uint8)
+_LONGEST_SIDE = 2**31 - 1
+_PADDED_ROW_BYTES = 16
+# The values of `jax.default_matmul_precision` under which `jnp.matmul` may round its operands.
+_ALLOW_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
+
+
+class _Arithmetic(enum.IntEnum):
+    """As in csrc/gpu/blas.h."""
+
+    FLOAT32 = 0
+    TENSOR_FLOAT32 = 1
+    FLOAT16 = 2
+
+
+def _arithmetic(a: jax.Array, spec: Spec) -> _Arithmetic:
+    if a.dtype == jnp.float32 and spec.precision in _ALLOW_TF32:
+        return _Arithmetic.TENSOR_FLOAT32
+    half = jnp.finfo(jnp.float16)
+    in_range = all(float(half.tiny) <= abs(x) <= float(half.max) for x in (spec.alpha, spec.beta))
+    return _Arithmetic.FLOAT16 if spec.half_sums and in_range else _Arithmetic.FLOAT32
+
+
+def _attributes(spec: Spec) -> dict[str, Any]:
+    return {
+        "transpose_a": spec.transpose_a,
+        "transpose_b": spec.transpose_b,
+        "alpha": np.float32(spec.alpha),
+    }
+
+
+def small(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    result = jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype)
+    call = jax.ffi.ffi_call(SMALL_TARGET, result)
+    return call(a, b, *c, beta=np.float32(spec.beta), **_attributes(spec))
+
+
+def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, gelu: bool = False) -> jax.Array:
+    """`gelu` follows the sum, and needs `adds_bias`."""
+    shape = spec.result_shape(a, b)
+    sides = (*a.shape[1:], *b.shape[1:])
+    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in sides):
+        raise ValueError(
+            f"batched_dot: BLAS takes matrices with fewer than 2**31 rows and columns, got "
+            f"{a.shape[1:]} and {b.shape[1:]}; split them, or use implementation='xla'"
+        )
+    if adds_bias(*c, spec=spec):
+        target, extra = BIAS_TARGET, {"gelu": gelu}
+    else:
+        target, extra = "jax_halfops_dot_v1", {"beta": np.float32(spec.beta)}
+        c = tuple(jnp.broadcast_to(x, shape) for x in c)
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(shape, spec.dtype), _WORKSPACE])
+    arithmetic = np.int32(_arithmetic(a, spec))
+    return call(a, b, *c, arithmetic=arithmetic, **extra, **_attributes(spec))[0]
+
+
+def adds_bias(*c: jax.Array, spec: Spec) -> bool:
+    """Whether `beta * c` is one row that BLAS can add to every row of the result."""
+    return (
+        BIAS_TARGET in _native.TARGETS and spec.beta == 1 and [x.shape[:2] for x in c] == [(1, 1)]
+    )
+
+
+def _resize(x: jax.Array, rows: int, columns: int) -> jax.Array:
+    shape = (x.shape[0], rows, columns)
+    if shape == x.shape:
+        return x
+    return jax.ffi.ffi_call("jax_halfops_resize_v1", jax.ShapeDtypeStruct(shape, x.dtype))(x)
+
+
+def padded(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    """BLAS on copies whose rows are aligned."""
+    m, n, k = spec.sizes(a, b)
+
+    def aligned(size: int) -> int:
+        if size * a.dtype.itemsize % ALIGNMENT == 0:
+            return size
+        return size + -size % (_PADDED_ROW_BYTES // a.dtype.itemsize)
+
+    wide_m = aligned(m) if spec.transpose_a else m
+    wide_n = aligned(n)
+    wide_k = k if spec.transpose_a and not spec.transpose_b else aligned(k)
+    a = _resize(a, wide_k, wide_m) if spec.transpose_a else _resize(a, wide_m, wide_k)
+    b = _resize(b, wide_n, wide_k) if spec.transpose_b else _resize(b, wide_k, wide_n)
+    c = tuple(_resize(x, 1 if x.shape[1] == 1 else wide_m, wide_n) for x in c)
+    return _resize(blas(a, b, *c, spec=spec), m, n)

@@ -1,0 +1,186 @@
+"""The primitive of batched_dot: `alpha * op(a) @ op(b) + beta * c`, with static nonzero scalars.
+
+`a` and `b` share a dtype, and the optional `c` has the result's. All three have one rank.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_halfops import _dot_native, _dot_paths, _native, _primitive
+from jax_halfops._arguments import Implementation
+from jax_halfops._dot_layout import (
+    COLUMNS,
+    ROWS,
+    Spec,
+    fold,
+    folds_freely,
+    own_axes,
+    with_one_batch_axis,
+)
+
+# From this k on, XLA may split a product and add the parts in the type of its result.
+_LONG_SUM = 2048
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The type in which values of `dtype` are summed and scaled."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jnp.dtype(jnp.float32) if narrow else dtype
+
+
+def scaled(factor: float, x: jax.Array) -> jax.Array:
+    x = x.astype(widened(x.dtype))
+    return x if factor == 1 else x * np.asarray(factor, x.dtype)
+
+
+def xla_product(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    rounds_last = spec.alpha == 1 and not c and not _may_split(spec.sizes(a, b)[2])
+    product = jnp.matmul(
+        a.mT if spec.transpose_a else a,
+        b.mT if spec.transpose_b else b,
+        precision=spec.precision or "default",
+        preferred_element_type=spec.dtype if rounds_last else widened(spec.dtype),
+    )
+    if rounds_last:
+        return product
+    total = sum((scaled(spec.beta, x) for x in c), start=scaled(spec.alpha, product))
+    return total.astype(spec.dtype)
+
+
+def _may_split(k: Any) -> bool:
+    return jax.export.is_symbolic_dim(k) or k >= _LONG_SUM
+
+
+def _warn_of_wide_sums(spec: Spec, who: str) -> None:
+    if spec.half_sums:
+        _primitive.warn_once(f"batched_dot: {who} never sums in float16, so it uses float32")
+
+
+def xla_form(*operands: jax.Array, spec: Spec) -> jax.Array:
+    _warn_of_wide_sums(spec, "XLA")
+    return xla_product(*operands, spec=spec)
+
+
+def run_path(
+    a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, allow_xla: bool = False
+) -> jax.Array:
+    """Takes operands of rank 3."""
+    path = _dot_paths.choose_path(_dot_paths.Problem.of(a, b, spec), allow_xla=allow_xla)
+    run = xla_product if path == "xla" else getattr(_dot_native, path)
+    with jax.named_scope(f"batched_dot_{path}"):
+        return run(a, b, *c, spec=spec)
+
+
+def native_form(
+    *operands: jax.Array, spec: Spec, allow_xla: bool = False, run: Any = run_path
+) -> jax.Array:
+    if _native.PLATFORM == "rocm":
+        _warn_of_wide_sums(spec, "ROCm")
+    if any(x.size == 0 for x in operands):
+        return xla_product(*operands, spec=spec)
+    return with_one_batch_axis(functools.partial(run, allow_xla=allow_xla), *operands, spec=spec)
+
+
+def abstract_eval(*operands: Any, spec: Spec, **_: Any) -> Any:
+    shape = spec.result_shape(*operands)
+    sharding = operands[0].sharding.update(spec=jax.P(*[None] * len(shape)))
+    return operands[0].update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=sharding)
+
+
+def batch(
+    primitive: Primitive, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int]:
+    pairs = zip(operands, dims, strict=True)
+    leading = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
+    return primitive.bind(*leading, **params), 0
+
+
+dot_p = _primitive.define(
+    "batched_dot",
+    "halfops_dot",
+    abstract_eval=abstract_eval,
+    batch=lambda *arguments, **params: batch(dot_p, *arguments, **params),
+    xla=xla_form,
+    native=native_form,
+    default=functools.partial(native_form, allow_xla=True),
+)
+
+
+def dot(*operands: jax.Array, spec: Spec, implementation: Implementation) -> jax.Array:
+    return dot_p.bind(*_primitive.vary_alike(*operands), spec=spec, implementation=implementation)
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec, **params: Any
+) -> tuple[jax.Array, Any]:
+    result = dot(*primals, spec=spec, **params)
+    (a, b, *_), (da, db, *dc) = primals, tangents
+    terms = [
+        dot(*pair, spec=spec._replace(half_sums=False), **params)
+        for pair in [(da, b), (a, db)]
+        if not any(isinstance(x, ad.Zero) for x in pair)
+    ]
+    terms = [jnp.broadcast_to(x, result.shape) for x in terms]
+    terms += [
+        jnp.broadcast_to(scaled(spec.beta, x), result.shape).astype(spec.dtype)
+        for x in dc
+        if not isinstance(x, ad.Zero)
+    ]
+    return result, functools.reduce(jnp.add, terms)
+
+
+def _summed_product(
+    x: jax.Array, y: jax.Array, like: Any, spec: Spec, implementation: Implementation
+) -> jax.Array:
+    """`op(x) @ op(y)`, summed over the batch axes along which `like` is shared."""
+    if alone := tuple(i for i in own_axes(x, y) if like.shape[i] == 1):
+        x = x.sum(alone, widened(x.dtype), keepdims=True).astype(x.dtype)
+    if alone := tuple(i for i in own_axes(y, x) if like.shape[i] == 1):
+        y = y.sum(alone, widened(y.dtype), keepdims=True).astype(y.dtype)
+    axes = own_axes(x, like)
+    sides = [(x, ROWS if spec.transpose_a else COLUMNS), (y, COLUMNS if spec.transpose_b else ROWS)]
+    # The axes fold into k, unless that copies more than summing the products afterwards moves.
+    copied = sum(z.size for z, side in sides if not folds_freely(z.shape, axes, side))
+    excess = copied - 2 * math.prod(spec.result_shape(x, y))
+    if jax.export.is_symbolic_dim(excess) or excess <= 0:
+        folded = (fold(z, axes, side) for z, side in sides)
+        return dot(*folded, spec=spec, implementation=implementation)
+    products = dot(x, y, spec=spec._replace(dtype=widened(x.dtype)), implementation=implementation)
+    return products.sum(axes, keepdims=True).astype(x.dtype)
+
+
+def _transpose(
+    cotangent: Any, a: Any, b: Any, *c: Any, spec: Spec, implementation: Implementation
+) -> list[Any]:
+    results: list[Any] = [None] * (2 + len(c))
+    if isinstance(cotangent, ad.Zero):
+        return results
+    for x in filter(ad.is_undefined_primal, c):
+        axes = tuple(i for i, size in enumerate(x.aval.shape) if size == 1)
+        results[2] = scaled(spec.beta, cotangent).sum(axes, keepdims=True).astype(spec.dtype)
+
+    def gradient(target: Any, x: Any, y: Any, transposes: tuple[bool, bool], flip: bool) -> Any:
+        x, y = (lax.convert_element_type(z, target.dtype) for z in (x, y))
+        new = Spec(target.dtype, *transposes, alpha=spec.alpha, precision=spec.precision)
+        if flip:
+            x, y, new = y, x, new.swapped()
+        return _summed_product(x, y, target, new, implementation)
+
+    if ad.is_undefined_primal(a):
+        results[0] = gradient(a.aval, cotangent, b, (False, not spec.transpose_b), spec.transpose_a)
+    elif ad.is_undefined_primal(b):
+        results[1] = gradient(b.aval, a, cotangent, (not spec.transpose_a, False), spec.transpose_b)
+    return results
+
+
+ad.primitive_jvps[dot_p] = _jvp
+ad.primitive_transposes[dot_p] = _transpose

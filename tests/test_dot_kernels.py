@@ -1,0 +1,187 @@
+"""Each native path of batched_dot by itself, and what only a real GPU can show."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dot_oracle import (
+    BF16,
+    F16,
+    F32,
+    TRANSPOSES,
+    assert_equal,
+    assert_rounded_once,
+    integers,
+    normal,
+    operands,
+    product,
+    rms,
+    wide,
+)
+
+import jax_halfops as ho
+from jax_halfops import _dot_native, _dot_paths, _native
+from jax_halfops._dot_layout import Spec
+
+pytestmark = pytest.mark.native
+
+native_dot = functools.partial(ho.batched_dot, implementation="native")
+
+
+def run(path, *arrays, **spec):
+    if path == "small" and _dot_paths.SMALL_TARGET not in _native.TARGETS:
+        path = "blas"  # It covers the same shapes where there are no tensor cores of NVIDIA's.
+    return jax.jit(functools.partial(getattr(_dot_native, path), spec=Spec(**spec)))(*arrays)
+
+
+def check(path, batches, m, n, k, transposes, dtype=F16, result=None, c_shape=None, beta=1):
+    a, b = operands([[size] for size in batches], m, n, k, transposes, dtype)
+    c = [] if c_shape is None else [normal(c_shape, result or dtype)]
+    options = {"transpose_a": transposes[0], "transpose_b": transposes[1], "beta": beta}
+    d = run(path, a, b, *c, dtype=result or dtype, **options)
+    assert_rounded_once(d, a, b, *c, **options)
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"),
+    [
+        (67, 8, 8, 8),
+        (35, 3, 5, 1),
+        (19, 32, 32, 32),
+        (17, 17, 16, 15),
+        (2, 100, 100, 100),
+        (9, 49, 49, 32),
+        (1, 77, 257, 24),
+        (1, 50, 64, 197),
+        (1, 1001, 9, 7),
+    ],
+)
+def test_the_small_kernel_takes_any_widths(batch, m, n, k, transposes):
+    check("small", (batch, batch), m, n, k, transposes)
+
+
+@pytest.mark.parametrize("path", ["small", "padded", "blas"])
+@hypothesis.given(data=st.data())
+def test_every_path_takes_any_options(path, data):
+    m, n, k = data.draw(st.tuples(*[st.integers(1, 70)] * 3))
+    batch = data.draw(st.sampled_from([1, 3, 21]))
+    check(
+        path,
+        data.draw(st.sampled_from([(batch, batch), (1, batch), (batch, 1)])),
+        *(m, n, k),
+        transposes=data.draw(st.sampled_from(TRANSPOSES)),
+        dtype=data.draw(st.sampled_from([F16, BF16] + [F32] * (path != "small"))),
+        result=data.draw(st.sampled_from([None, F32])),
+        c_shape=data.draw(st.sampled_from([None, (batch, m, n), (1, m, n), (1, 1, n)])),
+        beta=data.draw(st.sampled_from([1, 0.3])),
+    )
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize(("n", "k"), [(1, 1006), (865, 1), (171, 181)])
+def test_the_largest_small_matrices_fit_a_geforce(host, n, k, transposes):
+    problem = _dot_paths.Problem(1, 17, n, k, 2, 0)
+    assert problem.fits_shared_memory
+    assert not problem._replace(n=n + 1, k=k + 1).fits_shared_memory
+    with host.using(shared_bytes=99 << 10, misalignment=1):
+        check("small", (1, 1), 17, n, k, transposes, result=F32)
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("path", ["small", "padded"])
+def test_a_nan_stays_in_its_own_product(path, transposes):
+    a, b = operands([(41,), (41,)], 5, 6, 7, transposes, make=integers)
+    a[1::2] = b[1::2] = np.nan
+    flags = {"transpose_a": transposes[0], "transpose_b": transposes[1]}
+    assert_equal(run(path, a, b, dtype=F16, **flags), product(a, b, **flags))
+
+
+@pytest.mark.parametrize("path", ["small", "padded", "blas"])
+def test_half_sums_get_alpha_in_their_own_type(path):
+    ones = np.ones((2, 8, 8), F16)
+    assert_equal(run(path, ones, ones, dtype=F16, half_sums=True), np.full((2, 8, 8), 8))
+
+
+def test_a_handler_refuses_shapes_that_do_not_match():
+    x = np.ones((1, 4, 4), F16)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="batched_dot: c does not match"):
+        jax.block_until_ready(run("blas", x, x, x.astype(F32), dtype=F16, beta=2))
+
+
+@pytest.mark.gpu
+def test_accumulation_types_alternate_on_one_handle():
+    a, b = operands([(), ()], 512, 512, 4096)
+    exact = product(a, b)
+    results = [native_dot(a, b, accumulate=dtype) for dtype in (F32, F16, F32, F16)]
+    assert_rounded_once(results[0], a, b)
+    assert_equal(results[2], results[0])
+    assert_equal(results[3], results[1])
+    single, half = (rms(wide(d) - exact) for d in results[:2])
+    assert half < 0.01 * rms(exact)
+    assert (half > 2 * single) == (_native.PLATFORM == "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k", "dtype"),
+    [(8, 100, 100, 100, F16), (1, 64, 64, 65536, BF16), (1, 256, 256, 256, F32)],
+)
+def test_the_error_is_that_of_matmul(batch, m, n, k, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((batch, *sides)).astype(dtype) for sides in [(m, k), (k, n)])
+    ours, stock = (rms(wide(f(a, b)) - product(a, b)) for f in (native_dot, jnp.matmul))
+    assert ours <= 1.1 * stock
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("path", "with_c"), [("small", False), ("blas", False), ("blas", True)])
+def test_a_batch_of_65536_is_right_to_its_last_entry(path, with_c):
+    rng = np.random.default_rng(0)
+    shapes = [(8, 64), (64, 8), (8, 8)][: 2 + with_c]
+    arrays = [rng.random((65536, *sides), np.float32).astype(F16) for sides in shapes]
+    some = np.r_[:8, 65000:65536]
+    d = np.asarray(run(path, *arrays, dtype=F16))
+    assert_rounded_once(d[some], *(x[some] for x in arrays))
+
+
+@pytest.mark.gpu
+def test_a_large_product_with_both_transposes_and_a_float32_result():
+    a, b = (jax.random.normal(jax.random.key(seed), (8192, 8192), F16) for seed in (0, 1))
+    flags = {"transpose_a": True, "transpose_b": True}
+    d = np.asarray(native_dot(a, b, preferred_element_type=F32, **flags))
+    some = np.r_[0:8192:257, 8191]
+    exact = product(np.asarray(a)[:, some], np.asarray(b)[some], **flags)
+    np.testing.assert_allclose(d[np.ix_(some, some)], exact, rtol=0, atol=1e-4 * rms(exact))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("path", "k"), [("small", 129), ("padded", 129), ("blas", 136)])
+def test_operands_may_exceed_2_to_the_31_elements(path, k):
+    m, period = 2**24, 251
+    rows, b = integers((period, k)), integers((1, k, 8))
+
+    @jax.jit
+    def is_right(rows, b, expected):
+        which = jnp.arange(m) % period
+        return jnp.all(run(path, rows[which][None], b, dtype=F16)[0] == expected[which])
+
+    assert is_right(rows, b, product(rows, b[0]).astype(F16))
+
+
+@pytest.mark.gpu
+def test_every_path_replays_in_a_cuda_graph():
+    def all_paths(a, b, c):
+        paths = ("small", "padded", "blas")
+        return [run(path, a, b, *extra, dtype=F16) for path in paths for extra in ([], [c])]
+
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    compiled = jax.jit(all_paths, compiler_options=options)
+    for seed in range(3):
+        a, b, c = (integers((2, 20, 20), seed=seed + i) for i in range(3))
+        for d, addend in zip(compiled(a, b, c), [0, c] * 3, strict=True):
+            assert_equal(d, product(a, b, addend))
