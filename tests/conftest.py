@@ -33,6 +33,11 @@ def pytest_addoption(parser):
         help="fail the tests that would skip for want of a GPU",
     )
     parser.addoption(
+        "--rocm-extension",
+        metavar="PATH",
+        help="use this ROCm build in place of the installed extension",
+    )
+    parser.addoption(
         "--host-kernels",
         choices=layer.VENDORS,
         help="run the native tests alone, on the CPU, with this vendor's lanes and shared memory",
@@ -53,6 +58,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="with --host-kernels: start every buffer one element past an aligned address",
     )
+    parser.addoption(
+        "--require-all-kernels",
+        action="store_true",
+        help="with --host-kernels, and in one process: fail if some kernel never ran",
+    )
 
 
 def pytest_configure(config):
@@ -61,10 +71,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "blas: its native half needs the handlers of the products")
     config.addinivalue_line("markers", "unsanitized: does what a sanitizer would stop")
     options = config.option
+    if options.rocm_extension and layer.install(options.rocm_extension).platform != "ROCM":
+        raise pytest.UsageError(f"{options.rocm_extension} was not built for ROCm")
     if not options.host_kernels:
-        if options.sanitize or options.misalign:
-            raise pytest.UsageError("--sanitize and --misalign need --host-kernels")
+        if options.sanitize or options.misalign or options.require_all_kernels:
+            raise pytest.UsageError(
+                "--sanitize, --misalign and --require-all-kernels need --host-kernels"
+            )
         return
+    if options.require_all_kernels and config.getoption("numprocesses", None):
+        raise pytest.UsageError("--require-all-kernels counts in one process; leave out -n")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     try:
@@ -102,6 +118,15 @@ def pytest_runtest_setup(item):
     if needs_gpu and LAYER not in item.config.stash and jax.default_backend() != "gpu":
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop("JAX sees no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _every_kernel_runs(request):
+    yield
+    if request.config.option.require_all_kernels:
+        unreached = request.config.stash[LAYER].unreached()
+        if unreached:
+            pytest.fail("\n".join(["no test ran these kernels:", *unreached]), pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ else()
 endif()
 list(APPEND sources ${dot} probes.cc)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
-halfops_add_extension(${sources} block.cc buffers.cc fiber.cc)
+halfops_add_extension(${sources} block.cc buffers.cc fiber.cc reach.cc)
 
 target_include_directories(_kernels BEFORE PRIVATE .)
 target_compile_definitions(_kernels PRIVATE

@@ -14,6 +14,7 @@
 
 #include "fiber.h"
 #include "memory.h"
+#include "reach.h"
 #include "settings.h"
 
 namespace halfops::host {
@@ -225,6 +226,7 @@ Status Launch(const void* kernel, gpu::Grid grid, const std::function<void()>& t
   if (grid.blocks == 0) return {};
   HALFOPS_RETURN_IF_ERROR(CheckLimits(kernel, grid));
   const std::scoped_lock lock(launch_mutex);
+  RecordLaunch(kernel);
   block.body = &thread;
   block.grid = grid;
   // XLA's threads flush subnormals, and kernels do not.

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -73,18 +74,23 @@ def build(vendor, sanitizer):
     return next(folder.glob("_kernels*.so"))
 
 
+def install(path):
+    """Imports a library as the package's extension, in place of the installed one."""
+    spec = importlib.util.spec_from_file_location("jax_halfops._kernels", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 class Layer:
     """The loaded kernels. Make it before importing jax_halfops."""
 
     def __init__(self, vendor, sanitizer, **settings):
         self.vendor, self.sanitizer = vendor, sanitizer
-        path = build(vendor, sanitizer)
-        self.library = ctypes.CDLL(str(path))
+        self.path = build(vendor, sanitizer)
+        self.library = ctypes.CDLL(str(self.path))
         self._set(shared_bytes=VENDORS[vendor][1], **settings)
-        spec = importlib.util.spec_from_file_location("jax_halfops._kernels", path)
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        self.handlers = module.handlers
+        self.handlers = install(self.path).handlers
         for stages in self.handlers.values():
             stages["execute"] = self.wrap(stages["execute"])
 
@@ -96,6 +102,13 @@ class Layer:
         )
         wrap = to_function(pointer, pointer)(("halfops_wrap", self.library))
         return jax.ffi.pycapsule(pointer(wrap(unpack(capsule, None))))
+
+    def unreached(self):
+        """The kernels that have not run yet, with each instance of a template apart."""
+        offsets = itertools.takewhile(bool, map(self.library.halfops_unreached, itertools.count()))
+        symbols = _run("nm", "--demangle", "--defined-only", self.path).splitlines()
+        names = {int(line[:16], 16): line[19:] for line in symbols}
+        return sorted(names[offset] for offset in offsets)
 
     def _set(self, **settings):
         previous = {}
