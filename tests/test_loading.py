@@ -1,0 +1,98 @@
+"""An extension that cannot load leaves JAX and the XLA forms working, and says what to do."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_halfops
+from jax_halfops import _native
+
+USE = """
+import json, warnings
+import jax, jax.numpy as jnp
+import jax_halfops as ho
+
+def lower(function):
+    return jax.jit(function).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+
+x = jnp.array([1, 3, 2], jnp.float16)
+report = {}
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    report["indices"] = ho.top_k(x, 2)[1].tolist()
+    report["warnings on the CPU"] = len(caught)
+    report["programs"] = lower(lambda x: ho.top_k(x, 2)) + lower(ho.fast_gelu)
+    report["warnings"] = [str(warning.message) for warning in caught]
+try:
+    lower(lambda x: ho.top_k(x, 2, implementation="native"))
+except RuntimeError as error:
+    report["error"] = str(error)
+print(json.dumps(report))
+"""
+
+# XLA asks a handler for its version. This one leaves an answer that no jaxlib accepts.
+UNACCEPTABLE_EXTENSION = """
+import ctypes, jax
+handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+handlers = {"jax_halfops_future_v1": {"execute": jax.ffi.pycapsule(handler)}}
+platform, jaxlib_version, ffi_version = "cpu", "9.9.9", %r
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the package, with no extension."""
+    source, ignore = Path(jax_halfops.__file__).parent, shutil.ignore_patterns("*.so")
+    return shutil.copytree(source, tmp_path / "jax_halfops", ignore=ignore)
+
+
+def use(package):
+    # -S keeps an editable install's import hook from finding the real package.
+    path = os.pathsep.join([str(package.parent), *sys.path])
+    environment = dict(os.environ, PYTHONPATH=path, JAX_PLATFORMS="cpu")
+    command = [sys.executable, "-S", "-c", USE]
+    return subprocess.run(
+        command, cwd=package.parent, env=environment, capture_output=True, text=True
+    )
+
+
+def assert_falls_back(package, reason):
+    done = use(package)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["indices"] == [1, 2]
+    assert report["warnings on the CPU"] == 0
+    assert "custom_call @jax_halfops" not in report["programs"]
+    (warning,) = report["warnings"]
+    assert re.search(f"plain XLA: .*{reason}", warning)
+    assert re.search(f"top_k: implementation='native' cannot run: .*{reason}", report["error"])
+
+
+def test_a_pure_install_warns_once(package):
+    assert_falls_back(package, "no compiled kernels.*reinstall without JAX_HALFOPS_PURE")
+
+
+@pytest.mark.skipif(_native.PLATFORM is None, reason="the extension did not load")
+def test_a_missing_blas_is_named_with_its_package(package):
+    real = Path(importlib.util.find_spec("jax_halfops._kernels").origin)
+    (package / real.name).write_bytes(real.read_bytes().replace(b"blas.so.", b"blax.so."))
+    assert_falls_back(package, r"blax\.so.*cannot open.*pip install \"jax\[cuda13\]\"")
+
+
+def test_handlers_from_newer_headers_are_not_registered(package):
+    (package / "_kernels.py").write_text(UNACCEPTABLE_EXTENSION % ((0, 999),))
+    assert_falls_back(package, r"built against jaxlib 9\.9\.9.*upgrade JAX")
+
+
+def test_registering_them_would_have_stopped_jax(package):
+    (package / "_kernels.py").write_text(UNACCEPTABLE_EXTENSION % ((0, 0),))
+    done = use(package)
+    assert done.returncode != 0
+    assert re.search("jax_halfops_future_v1.*version", done.stderr)
