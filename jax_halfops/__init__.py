@@ -1,8 +1,9 @@
 """Fast, exact half-precision operations for JAX on GPUs."""
 
+from jax_halfops._dense import dense
 from jax_halfops._dot import batched_dot
 from jax_halfops._gelu import fast_gelu
 from jax_halfops._top_k import top_k
 
-__all__ = ["batched_dot", "fast_gelu", "top_k"]
+__all__ = ["batched_dot", "dense", "fast_gelu", "top_k"]
 __version__ = "0.1.0"

@@ -37,7 +37,7 @@ class Options(NamedTuple):
 
     def resolve(self, a: jax.Array, b: jax.Array) -> tuple[np.dtype, Spec, Implementation]:
         """The operands' common dtype, the spec of their plain product, and who computes it."""
-        common = jnp.result_type(a, b)
+        common = _dot_types.promoted(self.op, a, b)
         result = _dot_types.result_dtype(self.op, common, self.preferred_element_type)
         spec = Spec(
             result,

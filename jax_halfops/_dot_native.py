@@ -16,7 +16,7 @@ BIAS_TARGET = "jax_halfops_bias_dot_v1"
 # What cuBLAS recommends from Hopper on, and room to align it.
 _WORKSPACE = jax.ShapeDtypeStruct(((32 << 20) + 256,), np.uint8)
 _LONGEST_SIDE = 2**31 - 1
-_PADDED_ROW_BYTES = 16
+_PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
 # The values of `jax.default_matmul_precision` under which `jnp.matmul` may round its operands.
 _ALLOW_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 

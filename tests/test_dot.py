@@ -220,6 +220,7 @@ INTEGERS = X.astype(np.int32)
         ((X, X[:, :2]), {}, ValueError, r"float16\[2,2,3\]: the summed sizes 3 and 2 differ"),
         ((X, X[..., :2]), {"transpose_b": True}, ValueError, "transposed: the summed sizes"),
         ((X, np.ones((5, 3, 3), F16)), {}, ValueError, "batch sizes must be equal or 1"),
+        ((X, X.astype(BF16)), {}, TypeError, "cast them to one dtype"),
         ((X, 2.0), {}, ValueError, "for a scalar"),
         ((X, [[1.0]]), {}, TypeError, "b must be a numeric array"),
         ((X, X, np.ones(2, F16)), {}, ValueError, "does not broadcast to the result"),

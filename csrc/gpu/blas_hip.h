@@ -18,7 +18,21 @@ inline Status Check(hipblasStatus_t status) {
   return Status::Error(std::string("hipBLAS: ") + hipblasStatusToString(status));
 }
 
-inline Status Create(Handle& handle) { return Check(hipblasCreate(&handle)); }
+// hipBLAS has no such call before ROCm 7, but its handle is rocBLAS's.
+inline Status SetWorkspace(Handle handle, std::span<std::byte> workspace) {
+  const rocblas_status status = rocblas_set_workspace(static_cast<rocblas_handle>(handle),
+                                                      workspace.data(), workspace.size());
+  return status == rocblas_status_success ? Status()
+                                          : Status::Error(rocblas_status_to_string(status));
+}
+
+// The first workspace that a handle is given makes it free its own, which must not happen during
+// stream capture. This one is never used, since every call sets another.
+inline Status Create(Handle& handle) {
+  static std::byte placeholder[64];
+  HALFOPS_RETURN_IF_ERROR(Check(hipblasCreate(&handle)));
+  return SetWorkspace(handle, placeholder);
+}
 
 inline hipDataType TypeOf(DType dtype) {
   if (dtype == DType::kFloat32) return HIP_R_32F;
@@ -36,10 +50,7 @@ inline Status Call(Handle handle, const Gemm& g, std::span<std::byte> workspace,
   // Atomic sums would differ from run to run.
   HALFOPS_RETURN_IF_ERROR(Check(hipblasSetAtomicsMode(handle, HIPBLAS_ATOMICS_NOT_ALLOWED)));
   HALFOPS_RETURN_IF_ERROR(Check(hipblasSetStream(handle, stream)));
-  // hipBLAS has no such call before ROCm 7, but its handle is rocBLAS's.
-  const rocblas_status status = rocblas_set_workspace(static_cast<rocblas_handle>(handle),
-                                                      workspace.data(), workspace.size());
-  if (status != rocblas_status_success) return Status::Error(rocblas_status_to_string(status));
+  HALFOPS_RETURN_IF_ERROR(SetWorkspace(handle, workspace));
   if (g.c.data != nullptr) {  // Gemm-ex adds only to d itself.
     const size_t bytes = g.batch * g.m * g.n * SizeOf(g.output);
     HALFOPS_RETURN_IF_ERROR(

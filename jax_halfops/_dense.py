@@ -1,0 +1,146 @@
+"""dense: a product, a bias and a GELU. Where BLAS does all three in one call, they are one
+primitive, whose derivatives are those of batched_dot followed by fast_gelu."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_halfops import _arguments, _dot_native, _dot_paths, _dot_primitive, _dot_types, _primitive
+from jax_halfops._arguments import Implementation, describe
+from jax_halfops._dot import Options, check_addend, scaled_product, with_rank
+from jax_halfops._dot_layout import Spec
+from jax_halfops._gelu import fast_gelu
+
+_OP = "dense"
+
+
+def dense(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Literal["gelu"] | None = None,
+    approximate: bool = True,
+    accumulate: DTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The fully connected layer `activation(x @ w + bias)`.
+
+    Args:
+      x: `[..., in]`.
+      w: `[in, out]`.
+      bias: broadcasts to the result; usually `[out]`.
+      activation: None or "gelu".
+      approximate: True for the GELU's tanh form and False for its erf form, as in `jax.nn.gelu`.
+      accumulate: the type of the sums, as in `batched_dot`.
+      preferred_element_type: the result's dtype; by default that of `x @ w + bias`.
+      implementation: "native" for our kernels, "xla" for plain XLA, or None for the better.
+
+    Returns:
+      `[..., out]`.
+    """
+    if activation is not None and not (isinstance(activation, str) and activation == "gelu"):
+        raise ValueError(f"{_OP}: activation must be None or 'gelu', got {activation!r}")
+    return _dense(
+        _arguments.array(_OP, "x", x),
+        _arguments.array(_OP, "w", w),
+        None if bias is None else _arguments.array(_OP, "bias", bias),
+        activation is not None,
+        _arguments.flag(_OP, "approximate", approximate),
+        Options.check(_OP, accumulate, preferred_element_type, implementation),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+def _dense(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    gelu: bool,
+    approximate: bool,
+    options: Options,
+) -> jax.Array:
+    if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
+        raise ValueError(
+            f"{_OP}: x must be [..., in] and w [in, out], got {describe(x)} and {describe(w)}"
+        )
+    if bias is not None and options.preferred_element_type is None:
+        options = options._replace(preferred_element_type=_dot_types.promoted(_OP, x, w, bias))
+    common, spec, implementation = options.resolve(x, w)
+    if gelu and not jnp.issubdtype(spec.dtype, jnp.floating):
+        raise TypeError(
+            f"{_OP}: the GELU needs a real floating-point result, not {spec.dtype}; "
+            "cast x and w, or set preferred_element_type"
+        )
+    shape, rank = (*x.shape[:-1], w.shape[1]), max(x.ndim, 2)
+    x, w = (with_rank(each.astype(common), rank) for each in (x, w))
+    if bias is not None:
+        check_addend(_OP, "bias", bias, jax.ShapeDtypeStruct(shape, spec.dtype))
+        bias = with_rank(bias, rank)
+
+    if not gelu:
+        return scaled_product(x, w, bias, None, None, spec, implementation).reshape(shape)
+    biases = [] if bias is None else [bias.astype(spec.dtype)]
+    # BLAS's GELU is the tanh form, and only as exact as a half result needs.
+    if approximate and spec.dtype == common and common.itemsize == 2 and x.size and w.size:
+        operands = _primitive.vary_alike(x, w, *biases)
+        return dense_p.bind(*operands, spec=spec, implementation=implementation).reshape(shape)
+    y = _in_two_steps(
+        x, w, *biases, spec=spec, implementation=implementation, approximate=approximate
+    )
+    return y.reshape(shape)
+
+
+def _in_two_steps(
+    x: jax.Array,
+    w: jax.Array,
+    *bias: jax.Array,
+    spec: Spec,
+    implementation: Implementation,
+    approximate: bool = True,
+) -> jax.Array:
+    product = scaled_product(x, w, None, None, None, spec, implementation)
+    return fast_gelu(product, *bias, approximate=approximate, implementation=implementation)
+
+
+def _run_path(
+    x: jax.Array, w: jax.Array, *bias: jax.Array, spec: Spec, allow_xla: bool
+) -> jax.Array:
+    problem = _dot_paths.Problem.of(x, w, spec)
+    path = _dot_paths.choose_path(problem, allow_xla=allow_xla)
+    if path == "xla":
+        return _in_two_steps(x, w, *bias, spec=spec._replace(half_sums=False), implementation="xla")
+    row = bias[0] if bias else jnp.zeros((1, 1, spec.sizes(x, w)[1]), spec.dtype)
+    if path == "blas" and not problem.ragged and _dot_native.adds_bias(row, spec=spec):
+        return _dot_native.blas(x, w, row, spec=spec, gelu=True)
+    return _in_two_steps(x, w, *bias, spec=spec, implementation="native")
+
+
+dense_p = _primitive.define(
+    _OP,
+    "halfops_dense_gelu",
+    abstract_eval=_dot_primitive.abstract_eval,
+    batch=lambda *arguments, **params: _dot_primitive.batch(dense_p, *arguments, **params),
+    xla=functools.partial(_in_two_steps, implementation="xla"),
+    native=functools.partial(_dot_primitive.native_form, run=_run_path),
+    default=functools.partial(_dot_primitive.native_form, run=_run_path, allow_xla=True),
+)
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: jax.Array) -> jax.Array:
+        given = dict(zip(moving, values, strict=True))
+        return _in_two_steps(*(given.get(i, x) for i, x in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+ad.primitive_jvps[dense_p] = _jvp

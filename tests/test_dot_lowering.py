@@ -1,0 +1,162 @@
+"""The custom calls that batched_dot and dense lower to, which can be seen with no GPU."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from dot_oracle import BF16, F16, F32, TRANSPOSES
+
+import jax_halfops as ho
+from jax_halfops import _dot_paths, _native
+
+pytestmark = pytest.mark.skipif(_native.PLATFORM is None, reason="the kernels are not built")
+nvidia = pytest.mark.skipif(
+    _dot_paths.SMALL_TARGET not in _native.TARGETS, reason="the kernels are not built for NVIDIA"
+)
+
+dot = functools.partial(ho.batched_dot, implementation="native")
+dense = functools.partial(ho.dense, activation="gelu", implementation="native")
+COPIES = r"stablehlo\.(transpose|broadcast_in_dim|while|pad|slice)\b"
+
+
+def lower(function, *shapes, dtype=F16):
+    inputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return jax.jit(function).trace(*inputs).lower(lowering_platforms=(_native.PLATFORM,)).as_text()
+
+
+def calls(text):
+    return re.findall(r"custom_call @jax_halfops_(\w+)_v1", text)
+
+
+def copies(text):
+    """The operations that move data, which one that only adds or moves axes of size 1 does not."""
+    lines = (line for line in text.splitlines() if re.search(COPIES, line))
+    sizes = (
+        [re.sub(r"\b1x|(?<=x)1x", "", x) for x in re.findall(r"tensor<(\w+)>", line)]
+        for line in lines
+    )
+    return [each for each in sizes if len(set(each)) > 1]
+
+
+@pytest.mark.parametrize("choice", [None, "native"])
+def test_a_large_product_is_one_blas_call(choice):
+    text = lower(functools.partial(ho.batched_dot, implementation=choice), *[(2, 4096, 4096)] * 2)
+    assert (calls(text), copies(text)) == (["dot"], [])
+
+
+def test_xla_can_be_forced():
+    text = lower(functools.partial(ho.batched_dot, implementation="xla"), *[(4096, 4096)] * 2)
+    assert calls(text) == []
+
+
+@nvidia
+@pytest.mark.parametrize(
+    ("a", "b", "dtype", "expected"),
+    [
+        ((4096, 100, 100), (4096, 100, 100), F16, ["small_dot"]),
+        ((4096, 32, 32), (4096, 32, 32), BF16, ["small_dot"]),
+        ((4096, 32, 32), (4096, 32, 32), F32, ["dot"]),
+        ((4095, 4096), (4096, 4096), F16, ["dot"]),
+        ((4096, 4096), (4096, 4095), F16, ["resize", "dot", "resize"]),
+        ((4096, 4095), (4095, 4096), F32, ["resize", "resize", "dot"]),
+    ],
+)
+def test_shapes_choose_their_path(a, b, dtype, expected):
+    assert calls(lower(dot, a, b, dtype=dtype)) == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "a", "b"),
+    [
+        (jax.vmap(jax.vmap(dot, (0, None)), (0, None)), (3, 5, 256, 512), (512, 384)),
+        (jax.vmap(dot, (None, 0)), (256, 512), (3, 512, 384)),
+        (jax.vmap(dot, (None, 0)), (256, 512), (64, 512)),
+        (jax.vmap(functools.partial(dot, transpose_a=True), (0, None)), (3, 512, 256), (512, 384)),
+        (dot, (3, 5, 256, 512), (3, 1, 512, 384)),
+    ],
+)
+def test_a_shared_operand_is_one_call_and_no_copy(function, a, b):
+    text = lower(function, a, b)
+    assert (calls(text), copies(text)) == (["dot"], [])
+
+
+def test_vmap_does_not_repeat_a_stack_of_weights():
+    text = lower(jax.vmap(dot, (0, None)), (7, 3, 256, 512), (3, 512, 384))
+    assert calls(text) == ["dot"]
+    assert not any("512x384" in sizes[0] for sizes in copies(text))
+
+
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), TRANSPOSES)
+def test_gradients_are_two_calls_and_no_copies(transpose_a, transpose_b):
+    def gradients(a, b, g):
+        product = functools.partial(dot, transpose_a=transpose_a, transpose_b=transpose_b)
+        return jax.vjp(product, a, b)[1](g)
+
+    a, b = (
+        (3, 512, 256) if transpose_a else (3, 256, 512),
+        (384, 512) if transpose_b else (512, 384),
+    )
+    for batch in [(3,)] if transpose_a else [(3,), ()]:
+        text = lower(gradients, a, (*batch, *b), (3, 256, 384))
+        assert (calls(text), copies(text)) == (["dot", "dot"], [])
+
+
+@pytest.mark.filterwarnings("ignore:.*never sums in float16")
+@pytest.mark.parametrize(
+    ("dtype", "options", "precision", "arithmetic"),
+    [
+        (F16, {}, None, 0),
+        (F16, {"accumulate": F16}, None, 2),
+        (F16, {"accumulate": F16, "alpha": 1e-6}, None, 0),
+        (F32, {}, None, 1),
+        (F32, {}, "highest", 0),
+    ],
+)
+def test_blas_is_told_how_narrow_it_may_be(dtype, options, precision, arithmetic):
+    with jax.default_matmul_precision(precision):
+        text = lower(functools.partial(dot, **options), *[(512, 512)] * 2, dtype=dtype)
+    assert f"arithmetic = {arithmetic} " in text
+
+
+def test_a_side_too_long_for_blas_is_refused():
+    with pytest.raises(ValueError, match=r"batched_dot: .*fewer than 2\*\*31 rows"):
+        lower(dot, (2**31,), (2**31,))
+
+
+def test_the_batch_may_be_symbolic():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 49, 512"), F16)
+
+    def gradients(x, w):
+        return jax.grad(lambda x, w: dot(dense(x, w), x, transpose_b=True).sum(), (0, 1))(x, w)
+
+    checks = list(map(jax.export.DisabledSafetyCheck.custom_call, _native.TARGETS))
+    export = jax.export.export(
+        jax.jit(gradients), platforms=[_native.PLATFORM], disabled_checks=checks
+    )
+    assert "dot" in calls(export(x, jnp.ones((512, 512), F16)).mlir_module())
+
+
+@nvidia
+@pytest.mark.parametrize(
+    ("function", "x", "bias", "expected"),
+    [
+        (dense, (4, 256, 512), [(384,)], ["bias_dot"]),
+        (dense, (256, 512), [], ["bias_dot"]),
+        (functools.partial(dense, activation=None), (256, 512), [(384,)], ["bias_dot"]),
+        (jax.vmap(dense, (0, None, None)), (4, 256, 512), [(384,)], ["bias_dot"]),
+        (jax.vmap(dense, (0, None, 0)), (4, 256, 512), [(4, 384)], ["dot", "gelu"]),
+        (functools.partial(dense, approximate=False), (256, 512), [(384,)], ["dot", "gelu"]),
+    ],
+)
+def test_dense_is_one_call_where_blas_can_do_it_all(function, x, bias, expected):
+    assert calls(lower(function, x, (512, 384), *bias)) == expected
+
+
+def test_the_gradients_of_dense_use_our_derivative():
+    def gradients(x, w, bias, g):
+        return jax.vjp(dense, x, w, bias)[1](g)
+
+    text = lower(gradients, (256, 512), (512, 384), (384,), (256, 384))
+    assert sorted(calls(text)) == ["dot", "dot", "dot", "gelu_backward"]
