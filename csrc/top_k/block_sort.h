@@ -72,7 +72,7 @@ template <int kEach, typename T, typename Source>
 HALFOPS_DEVICE void SortInBlock(int size, Source ranked, T* sorted) {
   const int thread = gpu::ThreadIndex();
   const int threads = size / kEach;
-  const bool busy = thread < Max(threads, gpu::kLanes);
+  const bool busy = WarpIndex() * gpu::kLanes < Max(threads, 1);
   T x[kEach] = {};
   if (busy) {
 #pragma unroll

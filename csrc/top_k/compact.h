@@ -63,6 +63,31 @@ HALFOPS_DEVICE uint32_t LowestSetBits(uint32_t bits, int count) {
   return bits & mask;
 }
 
+// Each lane lists `first` plus the number of each of its set bits, from its own `slot` on.
+template <typename Place>
+HALFOPS_DEVICE void ListBits(uint32_t bits, uint32_t first, uint32_t slot, Place* list) {
+  // Sorted and tied rows put their winners in a few words. The warp lists those together, since
+  // it would otherwise wait on one lane's loop.
+  constexpr int kCrowded = 16;
+  const int lane = gpu::ThreadIndex() % gpu::kLanes;
+  const int count = gpu::PopCount(bits);
+  for (gpu::LaneMask owners = gpu::Ballot(count >= kCrowded); owners != 0; owners &= owners - 1) {
+    const int owner = gpu::PopCount(~owners & (owners - 1));
+    const uint32_t theirs = gpu::Shuffle(bits, owner);
+    const uint32_t their_slot = gpu::Shuffle(slot, owner);
+    if (lane < kWordKeys && (theirs >> lane & 1) != 0) {
+      list[their_slot + gpu::PopCount(theirs & ~(~0U << lane))] =
+          static_cast<Place>(first + ((owner - lane) * kWordKeys) + lane);
+    }
+  }
+  if (count >= kCrowded) return;
+  for (Place* out = list + slot + count; bits != 0;) {
+    const int bit = 31 - gpu::LeadingZeros(bits);
+    bits ^= 1U << bit;
+    *--out = static_cast<Place>(first + bit);
+  }
+}
+
 struct Counts {
   uint32_t above;
   uint32_t equal;
@@ -93,14 +118,8 @@ HALFOPS_DEVICE Counts Compact(const Marks<kWords>& marks, int ties, int warps, u
   for (int w = 0; w < kWords; ++w) {
     const uint32_t packed = warp.before + before[w];
     const int ties_before = Min(static_cast<int>(packed >> 16), ties);
-    uint32_t winners = marks.above[w] | LowestSetBits(marks.equal[w], ties - ties_before);
-    Place* out = list + (packed & 0xffff) + ties_before + gpu::PopCount(winners);
-    const uint32_t first = Marks<kWords>::First(w);
-    while (winners != 0) {
-      const int bit = 31 - gpu::LeadingZeros(winners);
-      winners ^= 1U << bit;
-      *--out = static_cast<Place>(first + bit);
-    }
+    ListBits(marks.above[w] | LowestSetBits(marks.equal[w], ties - ties_before),
+             Marks<kWords>::First(w), (packed & 0xffff) + ties_before, list);
   }
   return {warp.total & 0xffff, warp.total >> 16};
 }

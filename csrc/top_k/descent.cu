@@ -26,8 +26,11 @@ struct Arguments {
 // maxima, odd levels' winners, and the sort.
 constexpr uint32_t ListSize(uint32_t k) { return RoundUp(k + kOverhang, 4); }
 
-template <typename Bits, int kWords>
-HALFOPS_DEVICE void Descend(const Problem& problem, const Descent& descent, int64_t index) {
+template <typename Bits, int kWords, bool kHasMaxima>
+HALFOPS_KERNEL(kBlockKeys / kWordKeys / kWords, kWords)
+void DescentKernel(Arguments arguments) {
+  const auto& [problem, descent] = arguments;
+  const int64_t index = gpu::BlockIndex();
   const Pyramid& pyramid = descent.pyramid;
   auto* slots = static_cast<SelectSlots*>(gpu::SharedMemory());
   auto* even_list = reinterpret_cast<uint32_t*>(slots + 1);
@@ -37,9 +40,9 @@ HALFOPS_DEVICE void Descend(const Problem& problem, const Descent& descent, int6
   const Row<Bits> row = InputRow<Bits>(problem, index);
 
   const Bits* maxima = Scratch<Bits>(problem, index);
-  if (descent.streams) {
+  if (kHasMaxima && descent.streams) {
     const uint32_t stride = threads / gpu::kLanes * kStrip<Bits>;
-    for (uint32_t first = thread / gpu::kLanes * kStrip<Bits>; first < row.end; first += stride) {
+    for (uint32_t first = WarpIndex() * kStrip<Bits>; first < row.end; first += stride) {
       ReduceStrip(row, first, pyramid.shift, problem.flip, reinterpret_cast<Bits*>(area));
     }
     maxima = reinterpret_cast<Bits*>(area);
@@ -47,18 +50,18 @@ HALFOPS_DEVICE void Descend(const Problem& problem, const Descent& descent, int6
   }
 
   const uint32_t capacity = threads * kWords * kWordKeys;
-  const uint32_t extra = pyramid.top == 0 ? Max(row.end, capacity) - capacity : 0;
+  const uint32_t extra = kHasMaxima ? 0 : Max(row.end, capacity) - capacity;
   const uint32_t* groups = nullptr;
   uint32_t count = 0;
 #pragma unroll 1
-  for (int level = pyramid.top; level >= 0; --level) {
+  for (int level = kHasMaxima ? pyramid.top : 0; level >= 0; --level) {
     const Row<Bits> keys = Level(row, maxima, pyramid, level);
     Window window = Window::Of(keys, groups, count, pyramid.shift);
     window.end -= extra;
     count = Min(problem.k, window.end - window.begin);
     uint32_t* list = level % 2 == 0 ? even_list : area;
-    SelectBest<kWords>(keys, window, count, problem.flip, *slots, list);
-    if (thread < extra) list[count + thread] = capacity + thread;
+    SelectBest<kWords, !kHasMaxima>(keys, window, count, problem.flip, *slots, list);
+    if (!kHasMaxima && thread < extra) list[count + thread] = capacity + thread;
     gpu::SyncBlock();
     if (groups != nullptr) {
 #pragma unroll 1
@@ -73,25 +76,24 @@ HALFOPS_DEVICE void Descend(const Problem& problem, const Descent& descent, int6
                {static_cast<Bits*>(problem.values) + out, problem.indices + out, problem.k});
 }
 
-template <typename Bits, int kWords>
-HALFOPS_KERNEL(kBlockKeys / kWordKeys / kWords, kWords)
-void DescentKernel(Arguments arguments) {
-  Descend<Bits, kWords>(arguments.problem, arguments.descent, gpu::BlockIndex());
-}
-
 }  // namespace
 
 size_t DescentSharedBytes(const Problem& problem, Descent descent) {
   const size_t sort = size_t{2} * problem.element_bytes * (std::bit_ceil(problem.k) + kOverhang);
-  const size_t maxima = descent.streams ? descent.pyramid.Offset(2) * problem.element_bytes : 0;
+  const size_t maxima =
+      descent.streams ? size_t{descent.pyramid.ends[1]} * problem.element_bytes : 0;
   return sizeof(SelectSlots) + (sizeof(uint32_t) * ListSize(problem.k)) + std::max(sort, maxima);
 }
 
 Status LaunchDescent(const Problem& problem, Descent descent, gpu::Stream stream) {
   const gpu::Grid grid = {problem.rows, descent.threads, DescentSharedBytes(problem, descent)};
   return WithBits(problem, [&]<typename Bits>(Bits) {
-    return gpu::Launch(descent.words == 1 ? DescentKernel<Bits, 1> : DescentKernel<Bits, 2>, grid,
-                       stream, Arguments{problem, descent});
+    auto* kernel =
+        descent.pyramid.top > 0 ? DescentKernel<Bits, 1, true> : DescentKernel<Bits, 1, false>;
+    if constexpr (kIsHalf<Bits>) {
+      if (descent.words == 2) kernel = DescentKernel<Bits, 2, false>;
+    }
+    return gpu::Launch(kernel, grid, stream, Arguments{problem, descent});
   });
 }
 

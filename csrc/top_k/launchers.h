@@ -29,22 +29,32 @@ inline constexpr uint32_t kOverhang = 16;
 struct Pyramid {
   static constexpr int kMinShift = 3;  // A group is whole pieces,
   static constexpr int kMaxShift = 7;  // and a warp reads whole pieces' worth of groups at a time.
+  static constexpr int kMaxTop = 6;    // Enough to bring any row down to kBlockKeys.
 
-  uint32_t span;  // The most positions that a row has, counting those that align it.
-  int shift;
-  int top;
+  // `span` is the most positions that a row has, counting those that align it.
+  Pyramid(uint32_t span, int shift, int top) : span(span), shift(shift), top(top) {
+    for (int level = 1; level <= top; ++level) {
+      ends[level] = ends[level - 1] + RoundUp(Count(level, span), kPiece);
+    }
+  }
 
   // The size of a level over a row whose positions end at `end`.
   constexpr uint32_t Count(int level, uint32_t end) const {
-    return end == 0 ? 0 : static_cast<uint32_t>((uint64_t{end} - 1) >> (shift * level)) + 1;
+    const int bits = shift * level;
+    return (end + (1U << bits) - 1) >> bits;
   }
 
-  // Where a level above 0 starts in its row's scratch, in elements.
-  constexpr uint32_t Offset(int level) const {
-    uint32_t offset = 0;
-    for (int below = 1; below < level; ++below) offset += RoundUp(Count(below, span), kPiece);
-    return offset;
+  // Where a level above 0 starts. Indexing `ends` would move a kernel's arguments to its stack.
+  constexpr uint32_t Start(int level) const {
+    uint32_t start = 0;
+    for (int below = 1; below < kMaxTop; ++below) start = below < level ? ends[below] : start;
+    return start;
   }
+
+  uint32_t span;
+  int shift;
+  int top;
+  uint32_t ends[kMaxTop + 1] = {};  // Of the levels above 0, stored end to end; in elements.
 };
 
 // Calls `function` with the unsigned type that holds an element's bits.
@@ -63,7 +73,8 @@ struct Descent {
   Pyramid pyramid;
   bool streams;  // The block makes the one level of maxima itself, in shared memory.
   int threads;
-  int words;  // Each thread selects among words * kWordKeys keys; 1 or 2.
+  // Each thread selects among words * kWordKeys keys: 1, or 2 for half types with no maxima.
+  int words;
 };
 
 // The whole problem, one block to a row, from the pyramid's top down.

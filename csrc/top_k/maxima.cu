@@ -24,13 +24,12 @@ HALFOPS_KERNEL(kThreads, 8)
 void MaximaKernel(Arguments arguments) {
   const auto& [problem, pyramid, source_level, row_blocks] = arguments;
   const uint32_t row = gpu::BlockIndex() / row_blocks;
-  const uint32_t strip =
-      (gpu::BlockIndex() % row_blocks * kWarps) + (gpu::ThreadIndex() / gpu::kLanes);
+  const uint32_t strip = (gpu::BlockIndex() % row_blocks * kWarps) + WarpIndex();
   Bits* maxima = Scratch<Bits>(problem, row);
   const Row<Bits> source = Level(InputRow<Bits>(problem, row), maxima, pyramid, source_level);
   if (strip * kStrip<Bits> >= source.end) return;
   ReduceStrip(source, strip * kStrip<Bits>, pyramid.shift, problem.flip,
-              maxima + pyramid.Offset(source_level + 1));
+              maxima + pyramid.Start(source_level + 1));
 }
 
 }  // namespace

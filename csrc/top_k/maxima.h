@@ -24,13 +24,13 @@ HALFOPS_DEVICE uint32_t MaxKeys(uint32_t a, uint32_t b) {
 }
 
 // For half types, the best keys at even and at odd positions.
-template <typename Bits>
+template <bool kEdge, typename Bits>
 HALFOPS_DEVICE uint32_t BestKeys(const Row<Bits>& row, uint32_t at, Piece<Bits> piece,
                                  uint32_t flip) {
   constexpr int kWords = Piece<Bits>::kWords;
 #pragma unroll
   for (int w = 0; w < kWords; ++w) piece.word[w] = ToKeys<Bits>(piece.word[w], flip);
-  if (!row.HasPiece(at)) {
+  if (kEdge && !row.HasPiece(at)) {
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       const uint32_t other_half = kIsHalf<Bits> ? 0xffff0000U >> (16 * (i % 2)) : 0;
@@ -43,10 +43,10 @@ HALFOPS_DEVICE uint32_t BestKeys(const Row<Bits>& row, uint32_t at, Piece<Bits> 
   return best;
 }
 
-// One warp writes the maxima of the strip that starts at `first`, padded to a whole piece.
-template <typename Bits>
-HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
-                                Bits* maxima) {
+// Only a strip at the edge of its row pays for checking positions.
+template <bool kEdge, typename Bits>
+HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
+                                   Bits* maxima) {
   constexpr int kPerWord = 4 / sizeof(Bits);
   constexpr int kWords = kStripPieces<Bits> / kPerWord;
   constexpr uint32_t kStride = kPiece * gpu::kLanes;
@@ -54,17 +54,20 @@ HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift,
   uint32_t at[kStripPieces<Bits>];
   Piece<Bits> pieces[kStripPieces<Bits>];
 #pragma unroll
-  for (int i = 0; i < kStripPieces<Bits>; ++i) at[i] = first + (lane * kPiece) + (i * kStride);
-  row.template Load<true>(at, pieces);
+  for (int i = 0; i < kStripPieces<Bits>; ++i) {
+    at[i] = first + (lane * kPiece) + (i * kStride);
+    if (!kEdge) pieces[i] = row.template LoadWhole<true>(int64_t{at[0]} + (int64_t{i} * kStride));
+  }
+  if (kEdge) row.template Load<true>(at, pieces);
 
   uint32_t best[kWords] = {};
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
     const int i = w * kPerWord;
-    if (at[i] >= row.end) continue;
-    best[w] = BestKeys(row, at[i], pieces[i], flip);
+    if (kEdge && at[i] >= row.end) continue;
+    best[w] = BestKeys<kEdge>(row, at[i], pieces[i], flip);
     if constexpr (kIsHalf<Bits>) {  // Two pieces share a word from here on.
-      const uint32_t next = BestKeys(row, at[i + 1], pieces[i + 1], flip);
+      const uint32_t next = BestKeys<kEdge>(row, at[i + 1], pieces[i + 1], flip);
       best[w] = gpu::MaxU16x2(gpu::PermuteBytes(best[w], next, 0x5410),
                               gpu::PermuteBytes(best[w], next, 0x7632));
     }
@@ -81,9 +84,21 @@ HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift,
 #pragma unroll
   for (int i = 0; i < kStripPieces<Bits>; ++i) {
     const uint32_t values = FromKeys<Bits>(best[i / kPerWord], flip);
-    if (at[i] <= padded_end) {
-      maxima[at[i] >> shift] = static_cast<Bits>(values >> (16 * (i % kPerWord)));
+    if (!kEdge || at[i] <= padded_end) {
+      maxima[(at[0] >> shift) + (i * (kStride >> shift))] =
+          static_cast<Bits>(values >> (16 * (i % kPerWord)));
     }
+  }
+}
+
+// One warp writes the maxima of the strip that starts at `first`, padded to a whole piece.
+template <typename Bits>
+HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
+                                Bits* maxima) {
+  if (first >= row.begin && first + kStrip<Bits> <= row.end) {
+    ReduceAnyStrip<false>(row, first, shift, flip, maxima);
+  } else {
+    ReduceAnyStrip<true>(row, first, shift, flip, maxima);
   }
 }
 

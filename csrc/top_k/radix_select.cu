@@ -32,13 +32,13 @@ struct State {
   };
 
   Threshold* threshold;
-  Counts* counts;       // For each part; in the end, the totals of the parts before it.
   uint32_t* histogram;  // [parts, kBins], each counting the keys from its digit up.
+  Counts* counts;       // For each part; in the end, the totals of the parts before it.
 
   HALFOPS_DEVICE State(const Arguments& arguments, int64_t row)
       : threshold(Scratch<Threshold>(arguments.problem, row, arguments.select.state)),
-        counts(reinterpret_cast<Counts*>(threshold + 2)),
-        histogram(reinterpret_cast<uint32_t*>(counts + arguments.select.parts)) {}
+        histogram(reinterpret_cast<uint32_t*>(threshold + 2)),
+        counts(reinterpret_cast<Counts*>(histogram + (arguments.select.parts * kBins))) {}
 };
 
 // What a row's search looks at, and a block's share of that.
@@ -117,43 +117,53 @@ void CountDigitsKernel(Arguments arguments) {
   state.histogram[(part.part * kBins) + digit] = InclusiveBlockSum(bins[digit], bins + kBins);
 }
 
-constexpr int kPickSlices = 4;  // Threads that share the sum over a digit's parts.
+constexpr int kPickThreads = 1024;
+constexpr int kPartChunks = kBins / 4;
 
 struct PickShared {
-  uint32_t sums[kPickSlices][kBins];
+  uint32_t totals[kBins + 1];
   uint32_t scans[2][kMaxWarps];
   uint32_t digit;
 };
 
 template <typename Bits>
-HALFOPS_KERNEL(kPickSlices* kBins, 1)
+HALFOPS_KERNEL(kPickThreads, 1)
 void PickDigitKernel(Arguments arguments) {
   const int parts = arguments.select.parts;
   const State state(arguments, gpu::BlockIndex());
   auto& shared = *static_cast<PickShared*>(gpu::SharedMemory());
   const int thread = gpu::ThreadIndex();
-  const int slices = gpu::ThreadCount() / kBins;
   const bool top = IsTopDigit<Bits>(arguments.digit_shift);
   const State::Threshold old = top ? State::Threshold{0, arguments.problem.k} : *state.threshold;
-
-  uint32_t sum = 0;
-#pragma unroll 8
-  for (int part = thread / kBins; part < parts; part += slices) {
-    sum += state.histogram[(part * kBins) + (thread % kBins)];
-  }
-  shared.sums[thread / kBins][thread % kBins] = sum;
+  if (thread < kBins) shared.totals[thread] = 0;
+  if (thread == 0) shared.totals[kBins] = 0;
   gpu::SyncBlock();
-  const auto from = [&](int digit) {
-    uint32_t total = 0;
-    for (int slice = 0; slice < slices && digit < kBins; ++slice)
-      total += shared.sums[slice][digit];
-    return total;
-  };
+
+  constexpr int kLoadsInFlight = 8;  // One block reads all of a row's histograms.
+  uint32_t sums[4] = {};
+  const auto* chunks = reinterpret_cast<const gpu::Chunk*>(state.histogram);
+  for (int first = thread; first < parts * kPartChunks;
+       first += kLoadsInFlight * gpu::ThreadCount()) {
+    gpu::Chunk loaded[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int chunk = first + (i * gpu::ThreadCount());
+      if (chunk < parts * kPartChunks) loaded[i] = gpu::LoadChunk(chunks + chunk);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kLoadsInFlight; ++i) sums[i % 4] += loaded[i / 4].word[i % 4];
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    gpu::AtomicAdd(shared.totals + (thread % kPartChunks * 4) + i, sums[i]);
+  gpu::SyncBlock();
+
+  const uint32_t* from = shared.totals;
   // A row with fewer than k elements ends with the worst key as its threshold, which keeps all.
-  if (thread < kBins && from(thread + 1) < old.ties && (thread == 0 || from(thread) >= old.ties)) {
+  if (thread < kBins && from[thread + 1] < old.ties && (thread == 0 || from[thread] >= old.ties)) {
     shared.digit = thread;
     *state.threshold = {old.key | (static_cast<uint32_t>(thread) << arguments.digit_shift),
-                        old.ties - from(thread + 1)};
+                        old.ties - from[thread + 1]};
   }
   gpu::SyncBlock();
 
@@ -210,7 +220,7 @@ void ListWinnersKernel(Arguments arguments) {
 Status LaunchRadixSelect(const Problem& problem, RadixSelect select, gpu::Stream stream) {
   const int64_t blocks = problem.rows * select.parts;
   const gpu::Grid count = {blocks, kThreads, sizeof(uint32_t) * (kBins + kMaxWarps)};
-  const gpu::Grid pick = {problem.rows, select.parts > 16 ? kPickSlices * kBins : kBins,
+  const gpu::Grid pick = {problem.rows, select.parts > 16 ? kPickThreads : kBins,
                           sizeof(PickShared)};
   return WithBits(problem, [&]<typename Bits>(Bits) {
     for (int shift = (8 * sizeof(Bits)) - 8; shift >= 0; shift -= 8) {

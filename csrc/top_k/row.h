@@ -54,9 +54,9 @@ struct Row {
     }
   }
 
- private:
+  // For a piece that lies within the array.
   template <bool kGlobal>
-  HALFOPS_DEVICE Piece<Bits> LoadWhole(uint32_t at) const {
+  HALFOPS_DEVICE Piece<Bits> LoadWhole(int64_t at) const {
     const auto* chunks = reinterpret_cast<const gpu::Chunk*>(base + at);
     Piece<Bits> piece;
 #pragma unroll
@@ -68,6 +68,7 @@ struct Row {
     return piece;
   }
 
+ private:
   HALFOPS_DEVICE Piece<Bits> LoadPart(uint32_t at) const {
     constexpr int kPerWord = 4 / sizeof(Bits);
     const Bits* elements = base + at;
@@ -103,7 +104,7 @@ template <typename Bits>
 HALFOPS_DEVICE Row<Bits> Level(const Row<Bits>& row, const Bits* maxima, const Pyramid& pyramid,
                                int level) {
   if (level == 0) return row;
-  return {maxima + pyramid.Offset(level), 0, pyramid.Count(level, row.end), false};
+  return {maxima + pyramid.Start(level), 0, pyramid.Count(level, row.end), false};
 }
 
 // The part of a level that selection looks at: all of it, or some of its groups laid end to end.
@@ -142,7 +143,7 @@ struct Window {
 #pragma unroll
     for (int i = 0; i < kWordKeys / kPiece; ++i) {
       const uint32_t place = first + (i * kPiece);
-      at[i] = wanted && place < end ? Position(place) : kNowhere;
+      at[i] = wanted && (groups == nullptr || place < end) ? Position(place) : kNowhere;
     }
     row.template Load<kGlobal>(at, pieces);
   }

@@ -32,14 +32,14 @@ Status CheckScratch(const Problem& problem, int64_t bytes) {
 }
 
 int64_t PyramidBytes(const Problem& problem, Pyramid pyramid) {
-  return int64_t{pyramid.Offset(pyramid.top + 1)} * problem.element_bytes;
+  return int64_t{pyramid.ends[pyramid.top]} * problem.element_bytes;
 }
 
 // A network's work for each element grows with k, while a warp's selection costs the same for any
 // row of up to kWarpKeys. This is where they cross.
 bool IsShort(const Problem& problem) {
   if (problem.k > kShortRowMaxK) return false;
-  return problem.n <= (problem.element_bytes == 2 ? 20000 : 14000) / (std::bit_ceil(problem.k) + 8);
+  return problem.n <= (problem.element_bytes == 2 ? 18000 : 7000) / (std::bit_ceil(problem.k) + 8);
 }
 
 // More lanes to a row make wider loads and fill the GPU, but each doubling adds a merge.
@@ -48,7 +48,8 @@ int ShortRowLanes(const Problem& problem, const gpu::Device& device) {
   const int64_t resident = int64_t{device.multiprocessors} * kResidentThreads;
   int lanes = 1;
   while (lanes < gpu::kLanes && 2U * lanes <= pieces &&
-         (pieces >= 16U * lanes || problem.rows * lanes < resident / 2)) {
+         (pieces >= 24U * lanes || (lanes == 1 && pieces >= 8) ||
+          problem.rows * lanes < resident / 8)) {
     lanes *= 2;
   }
   return lanes;
@@ -56,12 +57,12 @@ int ShortRowLanes(const Problem& problem, const gpu::Device& device) {
 
 // The pyramid with the fewest levels that a block can descend, and then the fewest warps of keys.
 Pyramid BlockPyramid(const Problem& problem, uint32_t span) {
-  Pyramid best = {};
+  Pyramid best(span, 0, 0);
   uint32_t least = UINT32_MAX;
   for (int shift = Pyramid::kMinShift;
        shift <= Pyramid::kMaxShift && problem.k << shift <= kBlockKeys; ++shift) {
-    Pyramid pyramid = {span, shift, 1};
-    while (pyramid.Count(pyramid.top, span) > kBlockKeys) ++pyramid.top;
+    Pyramid pyramid(span, shift, 1);
+    while (pyramid.Count(pyramid.top, span) > kBlockKeys) pyramid = {span, shift, pyramid.top + 1};
     const uint32_t cost = (pyramid.top * kBlockKeys) +
                           CeilDiv(pyramid.Count(pyramid.top, span), kWarpKeys) +
                           (pyramid.top * CeilDiv(problem.k << shift, kWarpKeys));
@@ -73,37 +74,42 @@ Pyramid BlockPyramid(const Problem& problem, uint32_t span) {
   return best;
 }
 
+// Enough to hold `keys`, and to sort k.
+int BlockThreads(const Problem& problem, uint32_t keys, int words) {
+  const uint32_t sorting = CeilDiv(std::bit_ceil(problem.k), kSortedPerThread);
+  return static_cast<int>(
+      RoundUp(std::max(CeilDiv(keys, words * kWordKeys), sorting), gpu::kLanes));
+}
+
 Descent PlanDescent(const Problem& problem, const gpu::Device& device) {
   const uint32_t span = Span(problem);
   const uint32_t held = std::max(span, kOverhang + 1) - kOverhang;
   const bool few_rows = problem.rows <= device.multiprocessors;
-  // Maxima cost a second selection, which must pay for itself in keys or, for few rows, in latency.
-  const bool direct =
-      held <= kBlockKeys && (held <= (few_rows ? 8192 : 2048) || held <= 16 * problem.k);
+  const bool half = problem.element_bytes == 2;
 
-  Descent descent = {};
-  descent.pyramid = direct ? Pyramid{span, 0, 0} : BlockPyramid(problem, span);
-  const uint32_t keys = direct ? held
-                               : std::max(descent.pyramid.Count(descent.pyramid.top, span),
-                                          problem.k << descent.pyramid.shift);
-  descent.words = keys > kWarpKeys && !few_rows && problem.element_bytes == 2 ? 2 : 1;
-  descent.threads =
-      static_cast<int>(RoundUp(std::max(CeilDiv(keys, descent.words * kWordKeys),
-                                        CeilDiv(std::bit_ceil(problem.k), kSortedPerThread)),
-                               gpu::kLanes));
-  if (descent.pyramid.top != 1) return descent;
+  // Maxima cost a second selection, which must pay for itself in keys or, for few rows, in latency.
+  const uint32_t worthwhile = std::max(few_rows ? 16384U : 3072U, (half ? 16 : 12) * problem.k);
+  if (held <= std::min(kBlockKeys, worthwhile)) {
+    // Two words to a thread share each round's overhead, but take longer.
+    const int words = half && held > kWarpKeys && !few_rows ? 2 : 1;
+    return {{span, 0, 0}, false, BlockThreads(problem, held, words), words};
+  }
+
+  const Pyramid pyramid = BlockPyramid(problem, span);
+  const uint32_t keys = std::max(pyramid.Count(pyramid.top, span), problem.k << pyramid.shift);
+  const Descent descent = {pyramid, false, BlockThreads(problem, keys, 1), 1};
 
   // With enough rows, each block streams its own, which saves a launch and the trip to scratch.
-  Descent streaming = descent;
-  streaming.streams = true;
-  const int64_t resident = int64_t{device.multiprocessors} * kResidentThreads;
-  const int64_t fair = std::min<int64_t>(resident / problem.rows, kResidentThreads / descent.words);
-  streaming.threads =
-      std::max(descent.threads, static_cast<int>(std::min<int64_t>(fair, CeilDiv(span, 64))) /
-                                    gpu::kLanes * gpu::kLanes);
-  const bool fits =
-      DescentSharedBytes(problem, streaming) <= static_cast<size_t>(device.shared_bytes);
-  const bool busy = 2 * problem.rows >= device.multiprocessors || span <= 32768 + kOverhang;
+  // Large blocks keep few rows in flight, so that the winning groups are still in the L2 cache;
+  // two to a multiprocessor let one stream while the other selects.
+  const uint32_t most =
+      problem.rows <= device.multiprocessors ? kResidentThreads : kResidentThreads / 2;
+  const auto streamers =
+      static_cast<int>(std::min(most, std::bit_floor((span + kOverhang) / (half ? 128 : 64))));
+  const Descent streaming = {pyramid, true, std::max(descent.threads, streamers), 1};
+  const bool fits = pyramid.top == 1 && DescentSharedBytes(problem, streaming) <=
+                                            static_cast<size_t>(device.shared_bytes);
+  const bool busy = 4 * problem.rows >= 3 * device.multiprocessors;
   return fits && busy ? streaming : descent;
 }
 
@@ -118,7 +124,7 @@ Status RunDescent(const Problem& problem, Descent descent, gpu::Stream stream) {
 Status RunLargeK(const Problem& problem, const gpu::Device& device, gpu::Stream stream) {
   // Groups of about sqrt(n / k) balance the two selections.
   const int shift = std::min<int>(std::bit_width(problem.n / problem.k) / 2, Pyramid::kMaxShift);
-  const Pyramid pyramid = {Span(problem), shift, shift >= Pyramid::kMinShift ? 1 : 0};
+  const Pyramid pyramid(Span(problem), shift, shift >= Pyramid::kMinShift ? 1 : 0);
   const uint32_t keys = pyramid.top == 0
                             ? pyramid.span
                             : std::max(pyramid.Count(1, pyramid.span), problem.k << shift);
