@@ -76,7 +76,7 @@ def run_path(
     """Takes operands of rank 3."""
     path = _dot_paths.choose_path(_dot_paths.Problem.of(a, b, spec), allow_xla=allow_xla)
     run = xla_product if path == "xla" else getattr(_dot_native, path)
-    with jax.named_scope(f"batched_dot_{path}"):
+    with jax.named_scope(f"batched_dot_path_{path}"):
         return run(a, b, *c, spec=spec)
 
 

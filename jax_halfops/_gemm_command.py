@@ -1,0 +1,112 @@
+"""`python -m jax_halfops gemm`: checks and times one product beside `jnp.matmul`."""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import sys
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_halfops import _dot_types
+from jax_halfops._gemm_trial import Trial, measure
+
+_DTYPES = ("float16", "bfloat16", "float32")
+_NICKNAMES = {"f16": "float16", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_NICKNAMES |= {"f32": "float32", "fp32": "float32", "float": "float32"}
+_TRANSPOSES = ("NN", "NT", "TN", "TT")
+_COLUMNS = "{:<10}{:<12}{:<10}{:<4}{:<13}{:>10}{:>9}{:>10}{:>12}{:>9}{:>10}  {}"
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _finite(text: str) -> float:
+    try:
+        if math.isfinite(float(text)):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for name, what in [("m", "rows of the result"), ("n", "its columns"), ("k", "terms in a sum")]:
+        add(f"-{name}", f"--{name}", type=_size, default=512, help=f"{what} (default: 512)")
+    add("--batch", type=_size, default=1, help="products (default: 1)")
+    add("--transpose-a", action="store_true", help="a is stored as [k, m]")
+    add("--transpose-b", action="store_true", help="b is stored as [n, k]")
+    add_dtype = functools.partial(add, type=lambda x: _NICKNAMES.get(x, x), choices=_DTYPES)
+    add_dtype("--dtype", default="float16", help="of a and b (default: float16)")
+    add_dtype("--accumulate", help="the type of the sums (default: as in batched_dot)")
+    add_dtype("--result", help="the type of the result (default: that of a and b)")
+    add("--alpha", type=_finite, default=1.0, help="scales the product (default: 1)")
+    add("--beta", type=_finite, default=0.0, help="scales a random c (default: 0, and no c)")
+    add("--implementation", choices=["native", "xla"], help="force one")
+    add("--all", action="store_true", help="try every valid combination of types and transposes")
+    add("--json", action="store_true", help="print one JSON object for each product")
+
+
+def _trials(arguments: argparse.Namespace) -> list[Trial]:
+    dtype, result = arguments.dtype, arguments.result or arguments.dtype
+    accumulate = arguments.accumulate and jnp.dtype(arguments.accumulate)
+    in_half = _dot_types.sums_in_half("gemm", jnp.dtype(dtype), accumulate, jnp.dtype(result))
+    types = [(dtype, "float16" if in_half else "float32", result)]
+    _dot_types.sums_in_half("gemm", *map(jnp.dtype, types[0]))
+    transposes = ["NT"[arguments.transpose_a] + "NT"[arguments.transpose_b]]
+    if arguments.all:
+        types, transposes = _dot_types.VALID_TYPES, _TRANSPOSES
+    sizes = (arguments.batch, arguments.m, arguments.n, arguments.k)
+    return [
+        Trial(*sizes, *row, letters, arguments.alpha, arguments.beta, arguments.implementation)
+        for row, letters in itertools.product(types, transposes)
+    ]
+
+
+def _row(trial: Trial, report: dict[str, Any]) -> str:
+    numbers = [
+        format(report[who][what], style)
+        for who in ("ours", "matmul")
+        for what, style in [("us", ".1f"), ("tflops", ".3g"), ("error", ".1e")]
+    ]
+    types = (trial.dtype, trial.accumulate, trial.result)
+    verdict = "ok" if report["right"] else "WRONG"
+    return _COLUMNS.format(*types, trial.transposes, report["path"], *numbers, verdict)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 for a wrong result, and 2 if the product cannot run."""
+    try:
+        return _run(arguments)
+    except (ValueError, RuntimeError, MemoryError) as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    trials = _trials(arguments)
+    if not arguments.json:
+        print(
+            f"{arguments.batch} x (m={arguments.m}, n={arguments.n}, k={arguments.k}), "
+            f"alpha={arguments.alpha:g}, beta={arguments.beta:g}. Times are wall-clock, and errors "
+            "are RMS, relative to float64."
+        )
+        ours, stock = ("us", "TFLOP/s", "error"), ("matmul us", "TFLOP/s", "error")
+        print(_COLUMNS.format("a, b", "accumulate", "result", "op", "path", *ours, *stock, ""))
+    wrong = 0
+    for number, trial in enumerate(trials, 1):
+        report = measure(trial)
+        wrong += not report["right"]
+        progress = f"[{number}/{len(trials)}]" if arguments.all else ""
+        if arguments.json:
+            print(json.dumps(trial._asdict() | report), flush=True)
+            print(progress, end="\n" * arguments.all, file=sys.stderr)
+        else:
+            print(_row(trial, report), progress, flush=True)
+    return int(wrong > 0)
