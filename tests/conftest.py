@@ -68,8 +68,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "native: runs our kernels, on a GPU or the host layer")
-    config.addinivalue_line("markers", "blas: its native half needs the handlers of the products")
-    config.addinivalue_line("markers", "unsanitized: does what a sanitizer would stop")
+    config.addinivalue_line("markers", "sanitizer(name): runs only under this --sanitize, or None")
     options = config.option
     if options.rocm_extension and layer.install(options.rocm_extension).platform != "ROCM":
         raise pytest.UsageError(f"{options.rocm_extension} was not built for ROCm")
@@ -97,12 +96,10 @@ def pytest_configure(config):
 
 
 def _runs_on(host, item):
-    marks = {mark.name for mark in item.iter_markers()}
+    marks = {mark.name: mark.args for mark in item.iter_markers()}
     if host is None:
         return "host" not in item.fixturenames
-    if "gpu" in marks or ("blas" in marks and not any("dot" in name for name in host.handlers)):
-        return False
-    if "unsanitized" in marks and host.sanitizer:
+    if "gpu" in marks or ("sanitizer" in marks and marks["sanitizer"] != (host.sanitizer,)):
         return False
     return "native" in marks or "host" in item.fixturenames
 

@@ -1,26 +1,17 @@
 """The host layer runs a correct kernel correctly, and notices each kind of mistake."""
 
+import os
+import subprocess
+import sys
+
 import jax
-import numpy as np
 import pytest
-from host import layer
+from host import layer, probe
 
 
 @pytest.fixture(scope="module")
 def is_right(host):
-    """Runs the kernel of host/probes.cc, and tells whether its result is right."""
-    handler = host.wrap(jax.ffi.pycapsule(host.library.halfops_probe))
-    jax.ffi.register_ffi_target("probe", handler, platform="cpu")
-    lanes, _ = layer.VENDORS[host.vendor]
-
-    def run(fault="", threads=256, shared_bytes=1024):
-        x = np.arange(threads, dtype=np.uint32) ** 2
-        call = jax.ffi.ffi_call("probe", jax.ShapeDtypeStruct(x.shape, x.dtype))
-        y = np.asarray(call(x, fault=fault, shared_bytes=np.int64(shared_bytes)))
-        warps = x[::-1].reshape(-1, lanes)
-        return np.array_equal(y, (warps + warps.sum(axis=1, keepdims=True)).ravel())
-
-    return run
+    return probe.load(host)
 
 
 @pytest.mark.parametrize("threads", [64, 192, 256])
@@ -58,13 +49,39 @@ def test_a_result_starts_as_garbage(is_right):
     assert not is_right("result unwritten")
 
 
-@pytest.mark.unsanitized
+@pytest.mark.sanitizer(None)
 def test_a_missing_barrier_gives_a_wrong_result(is_right):
     assert not is_right("no barrier")
 
 
-@pytest.mark.unsanitized
+@pytest.mark.sanitizer(None)
 @pytest.mark.parametrize("fault", ["shared overrun", "buffer overrun"])
 def test_a_write_past_the_end_is_an_error(is_right, fault):
     with pytest.raises(jax.errors.JaxRuntimeError, match="wrote outside"):
         is_right(fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        pytest.param(fault, report, marks=pytest.mark.sanitizer(sanitizer))
+        for sanitizer, fault, report in [
+            ("address", "shared overrun", "heap-buffer-overflow"),
+            ("address", "read past the end", "heap-buffer-overflow"),
+            ("address", "wide shift", "shift exponent 32 is too large"),
+            ("thread", "no barrier", "data race"),
+            ("thread", "shuffle for SyncLanes", "data race"),
+        ]
+    ],
+)
+def test_the_sanitizer_reports_a_mistake(host, fault, report):
+    done = subprocess.run(
+        [sys.executable, "-m", "host.probe", host.vendor, host.sanitizer, fault],
+        cwd=layer.SOURCE.parent,
+        env=dict(os.environ, JAX_PLATFORMS="cpu"),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode != 0
+    assert report in done.stderr
+    assert "probes.cc" in done.stderr

@@ -12,13 +12,7 @@ cmake_path(SET csrc NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
 include("${csrc}/extension.cmake")
 
 file(GLOB sources CONFIGURE_DEPENDS "${csrc}/top_k/*.c[cu]" "${csrc}/gelu/*.c[cu]"
-  "${csrc}/dot/*.c[cu]" gpu/*.cc)
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/gpu/blas.cc")
-  file(GLOB dot CONFIGURE_DEPENDS "${csrc}/dot/*.c[cu]" gpu/*.cc)
-else()
-  file(GLOB dot CONFIGURE_DEPENDS no_dot.cc gpu/*.cc)
-endif()
-list(APPEND sources ${dot} probes.cc)
+  "${csrc}/dot/*.c[cu]" gpu/*.cc probes.cc)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 halfops_add_extension(${sources} block.cc buffers.cc fiber.cc reach.cc)
 

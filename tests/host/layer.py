@@ -90,8 +90,7 @@ class Layer:
         self.path = build(vendor, sanitizer)
         self.library = ctypes.CDLL(str(self.path))
         self._set(shared_bytes=VENDORS[vendor][1], **settings)
-        self.handlers = install(self.path).handlers
-        for stages in self.handlers.values():
+        for stages in install(self.path).handlers.values():
             stages["execute"] = self.wrap(stages["execute"])
 
     def wrap(self, capsule):

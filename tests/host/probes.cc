@@ -26,6 +26,14 @@ void Reverse(Arguments a) {
   if (a.fault == "shared overrun") shared[n] = 0;
   if (a.fault == "buffer overrun") a.out[n] = 0;
   if (a.fault == "operand written") ++a.in[i];
+  if (a.fault == "read past the end") a.out[i] = a.in[i + 1];
+  if (a.fault == "wide shift") a.out[i] = 1U << i % 33;
+  if (a.fault == "shuffle for SyncLanes") {
+    shared[i] = i;
+    gpu::ShuffleXor(i, 1);
+    a.out[i] = shared[i ^ 1];
+    return;
+  }
   shared[i] = a.in[i];
   if (a.fault != "no barrier") gpu::SyncBlock();
   const uint32_t x = shared[n - 1 - i];
