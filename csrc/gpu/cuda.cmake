@@ -23,6 +23,10 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set(kernel_language CUDA)
+if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.")
+  message(FATAL_ERROR "jax_halfops needs CUDA 13, but ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Unset CUDACXX and build with isolation, or point it at CUDA 13.")
+endif()
 
 # FindCUDAToolkit needs unversioned library names, which the wheels lack.
 set(cuda_libraries "${cuda_root}/lib" ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})

@@ -1,5 +1,5 @@
 # The extension's real sources, built for the CPU against the gpu/ beside this file.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.28)
 project(jax_halfops_host LANGUAGES CXX)
 
 set(HALFOPS_LANES 32 CACHE STRING "Lanes in a warp")
