@@ -24,12 +24,17 @@ def _magnitude(x: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.where(x < 0, -x, x), _SATURATED)
 
 
+def _flush(x: jax.Array) -> jax.Array:
+    """A subnormal has too few digits to be scaled up."""
+    return jnp.where(x < jnp.finfo(x.dtype).tiny, 0, x)
+
+
 def _tail_odds(a: jax.Array) -> jax.Array:
-    return jnp.exp(a * (-_LINEAR - _CUBIC * (a * a)))
+    return _flush(jnp.exp(a * (-_LINEAR - _CUBIC * (a * a))))
 
 
 def _normal_tail(a: jax.Array) -> jax.Array:
-    return 0.5 * lax.erfc(a * math.sqrt(0.5))
+    return _flush(0.5 * lax.erfc(a * math.sqrt(0.5)))
 
 
 def _slope(x: jax.Array, approximate: bool) -> jax.Array:

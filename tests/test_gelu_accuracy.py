@@ -45,7 +45,8 @@ def test_float32_keeps_its_bounds(count, approximate, implementation):
     x = np.concatenate([any_bits, small, random.uniform(-14, 7, count)], dtype=np.float32)
     y, *slopes = value_and_slopes(x, approximate, implementation)
     exact = oracle.value(x, approximate)
-    assert_within(y, exact, np.where(x > 0, 4 * ulp(exact, np.float32), 3e-5 * np.abs(exact)))
+    spacing = ulp(exact, np.float32)  # Among subnormals, it is itself more than 3e-5 of the value.
+    assert_within(y, exact, np.where(x > 0, 4 * spacing, np.maximum(3e-5 * np.abs(exact), spacing)))
     for slope in slopes:
         assert_within(slope, oracle.slope(x, approximate), 1e-6)
 
