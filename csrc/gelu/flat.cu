@@ -12,12 +12,12 @@
 namespace halfops::gelu {
 namespace {
 
+// A thread takes one chunk. That needs so few registers that a multiprocessor fills with threads,
+// which hides latency better than several chunks each.
 constexpr int kThreads = 256;
-// Chunks of each array per thread. Fewer leave memory idle; more cost occupancy.
+constexpr int kResidentBlocks = 6;
 template <typename P>
-constexpr int kChunks = P::kStreams == 1 ? 2 : 1;
-template <typename P>
-constexpr int kTile = kThreads * kChunks<P> * P::kWidth;
+constexpr int kTile = kThreads * P::kWidth;
 
 // A longer row may push its bias out of the cache before the next row needs it, so that many rows
 // advance together.
@@ -57,7 +57,7 @@ struct FlatArguments {
 // The bias of kCount neighbours, the first of which is element `at`.
 template <int kCount, typename P>
 HALFOPS_DEVICE gpu::Chunk LoadBias(const FlatArguments<P>& args, int64_t at) {
-  using T = typename P::Element;
+  using T = P::Element;
   // Adding -0 changes nothing, not even the sign of a zero.
   constexpr uint32_t kNone = sizeof(T) == 4 ? 0x80000000U : 0x80008000U;
   if (args.pass.arrays.bias == nullptr) return {{kNone, kNone, kNone, kNone}};
@@ -94,27 +94,13 @@ HALFOPS_DEVICE int64_t TileIndex(const FlatArguments<P>& args) {
 }
 
 template <typename P>
-HALFOPS_KERNEL(kThreads, 5)
+HALFOPS_KERNEL(kThreads, kResidentBlocks)
 void GeluFlat(FlatArguments<P> args) {
   const int64_t start = TileIndex(args) * kTile<P>;
-  const int64_t first = start + int64_t{gpu::ThreadIndex()} * P::kWidth;
-  constexpr int64_t kStep = kThreads * P::kWidth;
-
-  Loaded<gpu::Chunk> loaded[kChunks<P>];
-  gpu::Chunk biases[kChunks<P>];
-#pragma unroll
-  for (int i = 0; i < kChunks<P>; ++i) {
-    if (first + i * kStep < args.chunked) loaded[i] = args.pass.LoadChunk(first + i * kStep);
-  }
-#pragma unroll
-  for (int i = 0; i < kChunks<P>; ++i) {
-    if (first + i * kStep < args.chunked) biases[i] = LoadBias<P::kWidth>(args, first + i * kStep);
-  }
-#pragma unroll
-  for (int i = 0; i < kChunks<P>; ++i) {
+  if (const int64_t at = start + int64_t{gpu::ThreadIndex()} * P::kWidth; at < args.chunked) {
+    const Loaded<gpu::Chunk> loaded = args.pass.LoadChunk(at);
     float unused[P::kWidth] = {};
-    if (first + i * kStep >= args.chunked) break;
-    args.pass.StoreChunk(first + i * kStep, loaded[i], biases[i], unused);
+    args.pass.StoreChunk(at, loaded, LoadBias<P::kWidth>(args, at), unused);
   }
 
   // The array's last few elements, or all of a misaligned one.
@@ -123,7 +109,7 @@ void GeluFlat(FlatArguments<P> args) {
 #pragma unroll 1
   for (int64_t at = std::max(start, args.chunked) + gpu::ThreadIndex(); at < end; at += kThreads) {
     const float bias = gpu::Unpack<typename P::Element>(LoadBias<1>(args, at), 0);
-    args.pass.StoreElement(at, args.pass.LoadElement(at), bias);
+    args.pass.StoreElement(at, args.pass.LoadElement(at), bias, true);
   }
 }
 

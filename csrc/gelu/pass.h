@@ -23,7 +23,7 @@ template <typename T, typename Form, bool kGated, bool kBackward>
 struct Pass {
   using Element = T;
   static constexpr int kWidth = gpu::kPerChunk<T>;
-  static constexpr int kStreams = 1 + int{kGated} + int{kBackward};
+  static constexpr bool kHasGate = kGated;
 
   Arrays<T> arrays;
 
@@ -36,13 +36,14 @@ struct Pass {
             kBackward ? ChunkAt(arrays.cotangent + at) : gpu::Chunk{}};
   }
 
-  // Returns the result before rounding.
-  HALFOPS_DEVICE float StoreElement(int64_t at, const Loaded<T>& in, float bias) const {
+  // Returns the result before rounding. Unless `live`, it is 0 and nothing is stored; a branch in
+  // the caller would keep the elements' arithmetic from overlapping.
+  HALFOPS_DEVICE float StoreElement(int64_t at, const Loaded<T>& in, float bias, bool live) const {
     const Outputs out =
         Compute(gpu::ToFloat(in.x) + bias, gpu::ToFloat(in.gate), gpu::ToFloat(in.cotangent));
-    if (WantsResult()) arrays.result[at] = gpu::Round<T>(out.result);
-    if (WantsGateGradient()) arrays.gate_gradient[at] = gpu::Round<T>(out.gate_gradient);
-    return out.result;
+    if (live && WantsResult()) arrays.result[at] = gpu::Round<T>(out.result);
+    if (live && WantsGateGradient()) arrays.gate_gradient[at] = gpu::Round<T>(out.gate_gradient);
+    return live ? out.result : 0.0F;
   }
 
   // Adds the results, before rounding, to `sums`.
