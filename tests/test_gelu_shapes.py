@@ -20,9 +20,9 @@ LAYOUTS = [
     (9, 2, 1),
     (7, 3, 2),
     # Around one tile of the flat kernel.
-    (1, 2, 2047),
-    (1, 2, 2048),
-    (1, 17, 241),
+    (1, 23, 89),
+    (1, 2, 1024),
+    (1, 3, 683),
     # Narrow rows: a block spans the line and adds its rows.
     (1, 5000, 1),
     (1, 3001, 3),
@@ -32,21 +32,22 @@ LAYOUTS = [
     (1, 32, 256),
     (1, 33, 264),
     (2, 100, 776),
-    # Odd rows, with too little scratch for lines of 8 rows, and with just enough.
+    (1, 2100, 72),
+    # Odd rows: the longest whose line of 8 a block spans, then too little scratch and just enough.
+    (1, 130, 255),
     (1, 127, 257),
     (1, 128, 257),
-    (1, 523, 33),
-    (3, 136, 101),
-    # Entries that start on a chunk, and that do not.
+    (3, 136, 259),
+    # Entries that start on a chunk and that do not; unpacked rows that a block spans, and longer.
     (3, 40, 13),
     (3, 41, 13),
     (2, 67, 301),
+    (2, 33, 2047),
+    (2, 33, 2049),
     # Few rows, so that blocks are wide.
     (1, 3, 5001),
     (1, 7, 4104),
     (2, 13, 1000),
-    # More partial sums than one round of the second kernel's loads.
-    (1, 2100, 72),
 ]
 
 
@@ -141,6 +142,11 @@ def test_buffers_need_only_element_alignment(batch, rows, n, host):
     shapes = {"x": (batch, rows, n), "bias": (batch, 1, n), "gate": (batch, rows, n)}
     with host.using(misalignment=1):
         oracle.check(shapes, jnp.bfloat16, "native")
+
+
+def test_a_large_device_leaves_over_a_thousand_partial_sums(host):
+    with host.using(multiprocessors=132):
+        oracle.check({"x": (530000, 8), "bias": (8,)}, jnp.float32, "native")
 
 
 def test_a_nan_spoils_only_its_own_column(implementation):
