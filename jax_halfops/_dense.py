@@ -112,7 +112,7 @@ def _in_two_steps(
 def _run_path(
     x: jax.Array, w: jax.Array, *bias: jax.Array, spec: Spec, allow_xla: bool
 ) -> jax.Array:
-    problem = _dot_paths.Problem.of(x, w, spec)
+    problem = _dot_paths.Problem.of(x, w, spec=spec)
     path = _dot_paths.choose_path(problem, allow_xla=allow_xla)
     if path == "xla":
         return _in_two_steps(x, w, *bias, spec=spec._replace(half_sums=False), implementation="xla")

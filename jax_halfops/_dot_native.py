@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jax_halfops import _native
+from jax_halfops import _dot_paths, _native
 from jax_halfops._dot_layout import Spec
 from jax_halfops._dot_paths import ALIGNMENT, SMALL_TARGET
 
@@ -51,23 +52,24 @@ def small(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     return call(a, b, *c, beta=np.float32(spec.beta), **_attributes(spec))
 
 
-def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, gelu: bool = False) -> jax.Array:
-    """`gelu` follows the sum, and needs `adds_bias`."""
-    shape = spec.result_shape(a, b)
-    sides = (*a.shape[1:], *b.shape[1:])
-    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in sides):
+def _call_blas(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
+    a, b, *_ = operands
+    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in (*a.shape[1:], *b.shape[1:])):
         raise ValueError(
             f"batched_dot: BLAS takes matrices with fewer than 2**31 rows and columns, got "
             f"{a.shape[1:]} and {b.shape[1:]}; split them, or use implementation='xla'"
         )
+    results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
+    attributes |= _attributes(spec) | {"arithmetic": np.int32(_arithmetic(a, spec))}
+    return jax.ffi.ffi_call(target, results)(*operands, **attributes)[0]
+
+
+def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, gelu: bool = False) -> jax.Array:
+    """`gelu` follows the sum, and needs `adds_bias`."""
     if adds_bias(*c, spec=spec):
-        target, extra = BIAS_TARGET, {"gelu": gelu}
-    else:
-        target, extra = "jax_halfops_dot_v1", {"beta": np.float32(spec.beta)}
-        c = tuple(jnp.broadcast_to(x, shape) for x in c)
-    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(shape, spec.dtype), _WORKSPACE])
-    arithmetic = np.int32(_arithmetic(a, spec))
-    return call(a, b, *c, arithmetic=arithmetic, **extra, **_attributes(spec))[0]
+        return _call_blas(BIAS_TARGET, a, b, *c, spec=spec, gelu=gelu)
+    c = tuple(jnp.broadcast_to(x, spec.result_shape(a, b)) for x in c)
+    return _call_blas("jax_halfops_dot_v1", a, b, *c, spec=spec, beta=np.float32(spec.beta))
 
 
 def adds_bias(*c: jax.Array, spec: Spec) -> bool:
@@ -100,3 +102,14 @@ def padded(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     b = _resize(b, wide_n, wide_k) if spec.transpose_b else _resize(b, wide_k, wide_n)
     c = tuple(_resize(x, 1 if x.shape[1] == 1 else wide_m, wide_n) for x in c)
     return _resize(blas(a, b, *c, spec=spec), m, n)
+
+
+def staggered(a: jax.Array, b: jax.Array, *, spec: Spec) -> jax.Array:
+    """BLAS straight into a wide result with misaligned rows, as csrc/dot/stagger.cc explains."""
+    n, period = spec.sizes(a, b)[1], _dot_paths.STAGGER_PERIOD
+    b, spec = b if spec.transpose_b else b.mT, spec._replace(transpose_b=True)
+    d = _call_blas("jax_halfops_staggered_dot_v1", a, b, spec=spec, period=np.int64(period))
+    edge = period * (-n % period + 1)
+    edges = blas(a, jnp.concatenate([b[:, :edge], b[:, n - edge :]], axis=1), spec=spec)
+    d = lax.dynamic_update_slice_in_dim(d, edges[..., :edge], 0, axis=2)
+    return lax.dynamic_update_slice_in_dim(d, edges[..., edge:], n - edge, axis=2)

@@ -9,10 +9,11 @@ from jax_halfops._dot_layout import Spec
 
 SMALL_TARGET = "jax_halfops_small_dot_v1"
 
-Path = Literal["small", "padded", "blas", "xla"]
+Path = Literal["small", "staggered", "padded", "blas", "xla"]
 
 # BLAS's fast kernels need rows that are multiples of this many bytes.
 ALIGNMENT = 16
+STAGGER_PERIOD = 16
 _SHARED_BYTES = 99 << 10  # The least that a block may have on any supported NVIDIA GPU.
 _SYMBOLIC_SIZE = 1 << 16  # What a size counts as in a program that is exported for any.
 
@@ -26,9 +27,10 @@ class Problem(NamedTuple):
     k: int
     itemsize: int
     ragged: int  # The bytes of those of a, b and the result whose rows are misaligned.
+    can_stagger: bool = False
 
     @classmethod
-    def of(cls, a: Any, b: Any, spec: Spec) -> Self:
+    def of(cls, a: Any, b: Any, *c: Any, spec: Spec) -> Self:
         """From operands of rank 3."""
         ragged = 0
         result = jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype)
@@ -36,8 +38,14 @@ class Problem(NamedTuple):
             count, rows, columns = map(_estimate, x.shape)
             if columns * x.dtype.itemsize % ALIGNMENT:
                 ragged += count * rows * columns * x.dtype.itemsize
-        sizes = map(_estimate, (result.shape[0], *spec.sizes(a, b)))
-        return cls(*sizes, itemsize=a.dtype.itemsize, ragged=ragged)
+        m, n, k = spec.sizes(a, b)
+        can_stagger = (
+            (result.shape[0], m % STAGGER_PERIOD, k * a.dtype.itemsize % ALIGNMENT) == (1, 0, 0)
+            and not (c or spec.transpose_a or jax.export.is_symbolic_dim(n))
+            and n >= 8 * STAGGER_PERIOD**2  # Its edges are computed apart.
+        )
+        sizes = map(_estimate, (result.shape[0], m, n, k))
+        return cls(*sizes, itemsize=a.dtype.itemsize, ragged=ragged, can_stagger=can_stagger)
 
     @property
     def flops(self) -> int:
@@ -58,6 +66,9 @@ def choose_path(p: Problem, *, allow_xla: bool) -> Path:
         return "blas"
     if p.itemsize == 2 and p.fits_shared_memory and (p.ragged or p.n * p.k <= 64 * 64):
         return "small"
+    # Staggering saves a copy of the result, but takes five launches and shortens m.
+    if p.ragged and p.can_stagger and p.m >= 128 * STAGGER_PERIOD and p.m * p.n > 5e7:
+        return "staggered"
     # Misaligned kernels lose about a microsecond in 3e8 flops. A copy takes one for 1.5 MB, and
     # starting the copies takes six.
     if p.ragged and p.flops / 3e8 > p.ragged / 1.5e6 + 6:

@@ -74,7 +74,7 @@ def run_path(
     a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, allow_xla: bool = False
 ) -> jax.Array:
     """Takes operands of rank 3."""
-    path = _dot_paths.choose_path(_dot_paths.Problem.of(a, b, spec), allow_xla=allow_xla)
+    path = _dot_paths.choose_path(_dot_paths.Problem.of(a, b, *c, spec=spec), allow_xla=allow_xla)
     run = xla_product if path == "xla" else getattr(_dot_native, path)
     with jax.named_scope(f"batched_dot_path_{path}"):
         return run(a, b, *c, spec=spec)

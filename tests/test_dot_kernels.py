@@ -82,6 +82,13 @@ def test_every_path_takes_any_options(path, data):
     )
 
 
+@pytest.mark.parametrize(
+    ("n", "transpose_b", "result"), [(513, False, F16), (522, True, F16), (527, True, F32)]
+)
+def test_a_staggered_product_covers_every_column(n, transpose_b, result):
+    check("staggered", (1, 1), 48, n, 24, (False, transpose_b), result=result)
+
+
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize(("n", "k"), [(1, 1006), (865, 1), (171, 181)])
 def test_the_largest_small_matrices_fit_a_geforce(host, n, k, transposes):

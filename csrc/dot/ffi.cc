@@ -29,7 +29,7 @@ gpu::Matrices MatricesOf(const Buffer& x, int64_t batch, bool transposed) {
   return {x.untyped_data(), columns, count == batch ? rows * columns : 0, transposed};
 }
 
-// Fills in all but the scalars. Padding may make a longer along m, or one operand along k.
+// Fills in all but the scalars.
 Status Describe(const Buffer& a, const Buffer& b, const Buffer& d, bool transpose_a,
                 bool transpose_b, gpu::Gemm& gemm) {
   const auto [batch, m, n] = ShapeOf(d);
@@ -37,7 +37,7 @@ Status Describe(const Buffer& a, const Buffer& b, const Buffer& d, bool transpos
   auto [b_batch, b_k, b_n] = ShapeOf(b);
   if (transpose_a) std::swap(a_m, a_k);
   if (transpose_b) std::swap(b_k, b_n);
-  if (std::min({batch, m, n, a_k, b_k}) == 0 || a_m < m || b_n != n ||
+  if (std::min({batch, m, n, a_k}) == 0 || a_m != m || a_k != b_k || b_n != n ||
       (a_batch != batch && a_batch != 1) || (b_batch != batch && b_batch != 1)) {
     return Status::Error("the shapes of a, b and the result do not make a product");
   }
@@ -50,11 +50,11 @@ Status Describe(const Buffer& a, const Buffer& b, const Buffer& d, bool transpos
   gemm = {.batch = batch,
           .m = m,
           .n = n,
-          .k = std::min(a_k, b_k),
+          .k = a_k,
           .a = MatricesOf(a, batch, transpose_a),
           .b = MatricesOf(b, batch, transpose_b),
           .c = {},
-          .d = d.untyped_data(),
+          .d = MatricesOf(d, batch, false),
           .input = *input,
           .output = *output,
           .alpha = 1,
@@ -116,6 +116,17 @@ Status BiasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi
   gemm.c = {gemm.c.data};
   gemm.alpha = alpha;
   gemm.epilogue = gelu ? gpu::Epilogue::kBiasGelu : gpu::Epilogue::kBias;
+  return RunBlas(gemm, arithmetic, workspace, stream);
+}
+
+Status StaggeredDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c,
+                    ffi::Result<Buffer> d, bool transpose_a, bool transpose_b, Workspace workspace,
+                    int32_t arithmetic, float alpha, int64_t period) {
+  gpu::Gemm gemm{};
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  if (!c.empty()) return Status::Error("a staggered product takes no c");
+  gemm.alpha = alpha;
+  HALFOPS_RETURN_IF_ERROR(dot::Stagger(gemm, period));
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
 
@@ -182,6 +193,8 @@ XLA_FFI_DEFINE_HANDLER(kBlasDot, kHandle<BlasDot>, BindBlas().Attr<float>("beta"
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kBiasDot, kHandle<BiasDot>, BindBlas().Attr<bool>("gelu"),
                        {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kStaggeredDot, kHandle<StaggeredDot>, BindBlas().Attr<int64_t>("period"),
+                       {ffi::Traits::kCmdBufferCompatible});
 #if HALFOPS_HAS_MMA
 XLA_FFI_DEFINE_HANDLER(kSmallDot, kHandle<SmallDot>,
                        BindProduct().Attr<float>("alpha").Attr<float>("beta"),
@@ -196,6 +209,7 @@ XLA_FFI_DEFINE_HANDLER(
 
 std::vector<Handler> DotHandlers() {
   std::vector<Handler> handlers = {{"jax_halfops_dot_v1", kBlasDot, kPrepare},
+                                   {"jax_halfops_staggered_dot_v1", kStaggeredDot, kPrepare},
                                    {"jax_halfops_resize_v1", kResize}};
   if (gpu::blas::HasEpilogues())
     handlers.push_back({"jax_halfops_bias_dot_v1", kBiasDot, kPrepare});

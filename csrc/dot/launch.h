@@ -11,6 +11,10 @@ namespace halfops::dot {
 // of op(a) and of d must fit in shared memory. Defined where HALFOPS_HAS_MMA is 1.
 Status MultiplySmall(const gpu::Gemm& gemm, gpu::Stream stream);
 
+// Rewrites one product, with b transposed, as a batch whose results are aligned to `period`
+// elements. It leaves out fewer than period * (-n mod period + 1) columns at each end of a row.
+Status Stagger(gpu::Gemm& gemm, int64_t period);
+
 struct Extent {
   int64_t rows, columns;
 };

@@ -36,7 +36,7 @@ Operand Describe(const gpu::Matrices& x, int64_t batch, int64_t rows, int width,
 SmallPlan LayOut(const gpu::Gemm& g, int group, int panel) {
   SmallPlan p{};
   p.c = g.c;
-  p.d = g.d;
+  p.d = g.d.data;
   p.batch = g.batch;
   p.m = g.m;
   p.n = static_cast<int>(g.n);

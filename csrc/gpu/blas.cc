@@ -51,12 +51,12 @@ std::span<std::byte> Aligned(std::span<std::byte> workspace) {
 // The products from `first` on that fit one call.
 Gemm PartOf(Gemm gemm, int64_t first) {
   const auto advance = [first](Matrices& x, DType dtype) {
-    x.data = static_cast<const std::byte*>(x.data) + first * x.batch_stride * SizeOf(dtype);
+    x.data = static_cast<std::byte*>(x.data) + first * x.batch_stride * SizeOf(dtype);
   };
   advance(gemm.a, gemm.input);
   advance(gemm.b, gemm.input);
   advance(gemm.c, gemm.output);
-  gemm.d = static_cast<std::byte*>(gemm.d) + first * gemm.m * gemm.n * SizeOf(gemm.output);
+  advance(gemm.d, gemm.output);
   gemm.batch = std::min(gemm.batch - first, kLargestBatch);
   return gemm;
 }
@@ -70,7 +70,8 @@ Status Prepare() {
 }
 
 Status Multiply(const Gemm& gemm, std::span<std::byte> workspace, Stream stream) {
-  if (std::max({gemm.m, gemm.n, gemm.k, gemm.a.row_stride, gemm.b.row_stride}) > INT32_MAX) {
+  if (std::max({gemm.m, gemm.n, gemm.k, gemm.a.row_stride, gemm.b.row_stride, gemm.d.row_stride}) >
+      INT32_MAX) {
     return Status::Error("a matrix has 2^31 or more rows or columns; split it");
   }
   return WithHandle([&](Handle handle) -> Status {

@@ -13,7 +13,7 @@ namespace halfops::gpu {
 
 // A batch of row-major matrices. Strides count elements, and a zero stride repeats.
 struct Matrices {
-  const void* data = nullptr;
+  void* data = nullptr;
   int64_t row_stride = 0;
   int64_t batch_stride = 0;
   bool transposed = false;
@@ -25,12 +25,12 @@ enum class Arithmetic : uint8_t { kFloat32 = 0, kTensorFloat32 = 1, kFloat16 = 2
 // What follows the product. Both others add `c`, which is then one row, in place of beta * c.
 enum class Epilogue : uint8_t { kNone, kBias, kBiasGelu };
 
-// d = alpha * op(a) op(b) + beta * c, where d is contiguous and [batch, m, n]. No size is zero.
+// d = alpha * op(a) op(b) + beta * c, where d is [batch, m, n]. No size is zero.
 struct Gemm {
   int64_t batch, m, n, k;
   Matrices a, b;
-  Matrices c;  // Of the output's type, and never transposed. Without it, beta is zero.
-  void* d;
+  Matrices c, d;  // Of the output's type, and never transposed. With c, d is contiguous; without,
+                  // beta is zero.
   DType input, output;
   float alpha, beta;
   Arithmetic arithmetic = Arithmetic::kFloat32;

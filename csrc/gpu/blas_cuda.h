@@ -63,10 +63,10 @@ inline Status CallGemmEx(Handle handle, const Gemm& g, std::span<std::byte> work
   const Scalar alpha(g.alpha, g.arithmetic);
   const Scalar zero(0, g.arithmetic);
   return Check(cublasGemmStridedBatchedEx_64(
-      handle, OperationOf(g.b), OperationOf(g.a), g.n, g.m, g.k, alpha.data(),  //
-      g.b.data, TypeOf(g.input), g.b.row_stride, g.b.batch_stride,              //
-      g.a.data, TypeOf(g.input), g.a.row_stride, g.a.batch_stride,              //
-      zero.data(), g.d, TypeOf(g.output), g.n, g.m * g.n,                       //
+      handle, OperationOf(g.b), OperationOf(g.a), g.n, g.m, g.k, alpha.data(),    //
+      g.b.data, TypeOf(g.input), g.b.row_stride, g.b.batch_stride,                //
+      g.a.data, TypeOf(g.input), g.a.row_stride, g.a.batch_stride,                //
+      zero.data(), g.d.data, TypeOf(g.output), g.d.row_stride, g.d.batch_stride,  //
       g.batch, TypeOf(g.arithmetic), CUBLAS_GEMM_DEFAULT));
 }
 
@@ -95,8 +95,7 @@ inline Status CallLt(Handle handle, const Gemm& g, std::span<std::byte> workspac
   const bool adds_c = g.c.data != nullptr && g.epilogue == Epilogue::kNone;
   const Scalar alpha(g.alpha, g.arithmetic);
   const Scalar beta(adds_c ? g.beta : 0, g.arithmetic);
-  const Matrices d{g.d, g.n, g.m * g.n};
-  const Matrices& c = adds_c ? g.c : d;
+  const Matrices& c = adds_c ? g.c : g.d;
 
   cublasLtMatmulDescOpaque_t matmul;
   HALFOPS_RETURN_IF_ERROR(
@@ -126,7 +125,7 @@ inline Status CallLt(Handle handle, const Gemm& g, std::span<std::byte> workspac
   } operands[] = {{g.b, g.input, g.k, g.n, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES},
                   {g.a, g.input, g.m, g.k, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES},
                   {c, g.output, g.m, g.n, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES},
-                  {d, g.output, g.m, g.n, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}};
+                  {g.d, g.output, g.m, g.n, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}};
   cublasLtMatrixLayoutOpaque_t layouts[4];
   for (int i = 0; const auto& [x, dtype, rows, columns, alignment] : operands) {
     cublasLtMatrixLayout_t layout = &layouts[i++];
@@ -147,7 +146,7 @@ inline Status CallLt(Handle handle, const Gemm& g, std::span<std::byte> workspac
       lt, &matmul, &layouts[0], &layouts[1], &layouts[2], &layouts[3], &wish, 1, &best, &found)));
   if (found == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED);
   return Check(cublasLtMatmul(lt, &matmul, alpha.data(), g.b.data, &layouts[0], g.a.data,
-                              &layouts[1], beta.data(), c.data, &layouts[2], g.d, &layouts[3],
+                              &layouts[1], beta.data(), c.data, &layouts[2], g.d.data, &layouts[3],
                               &best.algo, workspace.data(), workspace.size(), stream));
 }
 

@@ -54,14 +54,14 @@ inline Status Call(Handle handle, const Gemm& g, std::span<std::byte> workspace,
   if (g.c.data != nullptr) {  // Gemm-ex adds only to d itself.
     const size_t bytes = g.batch * g.m * g.n * SizeOf(g.output);
     HALFOPS_RETURN_IF_ERROR(
-        gpu::Check(hipMemcpyAsync(g.d, g.c.data, bytes, hipMemcpyDeviceToDevice, stream)));
+        gpu::Check(hipMemcpyAsync(g.d.data, g.c.data, bytes, hipMemcpyDeviceToDevice, stream)));
   }
   const auto narrow = [](int64_t size) { return static_cast<int>(size); };  // Multiply checked it.
   return Check(hipblasGemmStridedBatchedEx(
       handle, OperationOf(g.b), OperationOf(g.a), narrow(g.n), narrow(g.m), narrow(g.k), &g.alpha,
-      g.b.data, TypeOf(g.input), narrow(g.b.row_stride), g.b.batch_stride,  //
-      g.a.data, TypeOf(g.input), narrow(g.a.row_stride), g.a.batch_stride,  //
-      &g.beta, g.d, TypeOf(g.output), narrow(g.n), g.m * g.n,               //
+      g.b.data, TypeOf(g.input), narrow(g.b.row_stride), g.b.batch_stride,            //
+      g.a.data, TypeOf(g.input), narrow(g.a.row_stride), g.a.batch_stride,            //
+      &g.beta, g.d.data, TypeOf(g.output), narrow(g.d.row_stride), g.d.batch_stride,  //
       narrow(g.batch), HIPBLAS_COMPUTE_32F, HIPBLAS_GEMM_DEFAULT));
 }
 

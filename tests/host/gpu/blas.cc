@@ -46,7 +46,8 @@ Status Multiply(const Gemm& g, std::span<std::byte> /*workspace*/, Stream /*stre
     }
     sum *= g.alpha;
     if (g.c.data != nullptr) sum += g.beta * Read(g.c, g.output, matrix, row, column);
-    Write(g.d, g.output, index, g.epilogue == Epilogue::kBiasGelu ? Gelu(sum) : sum);
+    Write(g.d.data, g.output, matrix * g.d.batch_stride + row * g.d.row_stride + column,
+          g.epilogue == Epilogue::kBiasGelu ? Gelu(sum) : sum);
   }
   return {};
 }
