@@ -2,19 +2,26 @@
 primitive, whose derivatives are those of batched_dot followed by fast_gelu."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_halfops import _arguments, _dot_native, _dot_paths, _dot_primitive, _dot_types, _primitive
+from jax_halfops import (
+    _arguments,
+    _dot_native,
+    _dot_paths,
+    _dot_primitive,
+    _dot_types,
+    _primitive,
+    _sharding,
+)
 from jax_halfops._arguments import Implementation, describe
 from jax_halfops._dot import Options, check_addend, scaled_product, with_rank
 from jax_halfops._dot_layout import Spec
 from jax_halfops._gelu import fast_gelu
+from jax_halfops._sharded_rules import jvp_through
 
 _OP = "dense"
 
@@ -85,11 +92,12 @@ def _dense(
         bias = with_rank(bias, rank)
 
     if not gelu:
+        spec = spec._replace(may_round_product=True)
         return scaled_product(x, w, bias, None, None, spec, implementation).reshape(shape)
     biases = [] if bias is None else [bias.astype(spec.dtype)]
     # BLAS's GELU is the tanh form, and only as exact as a half result needs.
     if approximate and spec.dtype == common and common.itemsize == 2 and x.size and w.size:
-        operands = _primitive.vary_alike(x, w, *biases)
+        operands = _sharding.vary_alike(x, w, *biases)
         return dense_p.bind(*operands, spec=spec, implementation=implementation).reshape(shape)
     y = _in_two_steps(
         x, w, *biases, spec=spec, implementation=implementation, approximate=approximate
@@ -122,25 +130,22 @@ def _run_path(
     return _in_two_steps(x, w, *bias, spec=spec, implementation="native")
 
 
+def _sharded(split: _sharding.Split, *operands: jax.Array, **params: Any) -> Any:
+    if "k" in split.axes:
+        return [_in_two_steps(*split.place(*operands), **params)]
+    return split.run(lambda *x: [dense_p.bind(*_sharding.vary_alike(*x), **params)], *operands)
+
+
 dense_p = _primitive.define(
     _OP,
     "halfops_dense_gelu",
     abstract_eval=_dot_primitive.abstract_eval,
     batch=lambda *arguments, **params: _dot_primitive.batch(dense_p, *arguments, **params),
+    jvp=functools.partial(jvp_through, _in_two_steps),
+    labels=_dot_primitive.labels,
+    sharded=_sharded,
     xla=functools.partial(_in_two_steps, implementation="xla"),
     native=functools.partial(_dot_primitive.native_form, run=_run_path),
     default=functools.partial(_dot_primitive.native_form, run=_run_path, allow_xla=True),
+    auto=functools.partial(_in_two_steps, implementation=None),
 )
-
-
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_moving(*values: jax.Array) -> jax.Array:
-        given = dict(zip(moving, values, strict=True))
-        return _in_two_steps(*(given.get(i, x) for i, x in enumerate(primals)), **params)
-
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-ad.primitive_jvps[dense_p] = _jvp

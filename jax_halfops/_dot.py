@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_halfops import _arguments, _dot_types
+from jax_halfops import _arguments, _dot_types, _sharding
 from jax_halfops._arguments import Implementation, describe
 from jax_halfops._dot_layout import Spec
 from jax_halfops._dot_primitive import dot, widened
@@ -226,6 +226,7 @@ def scaled_product(
         total *= alpha.astype(wide)
     for x in addends:
         factor, x = jnp.asarray(spec.beta if beta is None else beta).astype(wide), x.astype(wide)
+        total, x = _sharding.alike(total, x)
         # A finite c stays even when beta is 0, since it is beta's derivative.
         total += factor * jnp.where((factor == 0) & ~jnp.isfinite(x), jnp.zeros_like(x), x)
     return total.astype(spec.dtype)

@@ -24,6 +24,8 @@ class Spec(NamedTuple):
     beta: float = 1
     half_sums: bool = False
     precision: str | None = None  # `jax.default_matmul_precision`, for operands wider than half.
+    summed: tuple[int, ...] = ()  # Negative batch axes of both a and b that are summed to size 1.
+    may_round_product: bool = False  # Before c is added.
 
     def sizes(self, a: Any, b: Any) -> tuple[int, int, int]:
         """m, n and k."""
@@ -32,7 +34,8 @@ class Spec(NamedTuple):
 
     def result_shape(self, a: Any, b: Any, *c: Any) -> tuple[Any, ...]:
         batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, *c)))
-        return (*batch, *self.sizes(a, b)[:2])
+        shape = (*batch, *self.sizes(a, b)[:2])
+        return tuple(1 if i in self.summed else size for i, size in enumerate(shape, -len(shape)))
 
     def swapped(self) -> Self:
         """The spec that gives the transposed result from `b` and `a`."""

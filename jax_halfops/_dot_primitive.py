@@ -5,6 +5,7 @@
 
 import functools
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_halfops import _dot_native, _dot_paths, _native, _primitive
+from jax_halfops import _dot_native, _dot_paths, _native, _primitive, _sharding
 from jax_halfops._arguments import Implementation
 from jax_halfops._dot_layout import (
     COLUMNS,
@@ -50,8 +51,10 @@ def xla_product(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Ar
         precision=spec.precision or "default",
         preferred_element_type=spec.dtype if rounds_last else widened(spec.dtype),
     )
-    if rounds_last:
-        return product
+    return product if rounds_last else _finish(product, *c, spec=spec)
+
+
+def _finish(product: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     total = sum((scaled(spec.beta, x) for x in c), start=scaled(spec.alpha, product))
     return total.astype(spec.dtype)
 
@@ -67,7 +70,50 @@ def _warn_of_wide_sums(spec: Spec, who: str) -> None:
 
 def xla_form(*operands: jax.Array, spec: Spec) -> jax.Array:
     _warn_of_wide_sums(spec, "XLA")
-    return xla_product(*operands, spec=spec)
+    return _with_summed_axes(xla_product, *operands, spec=spec)
+
+
+def _letters(rank: int, spec: Spec) -> tuple[str, str, str]:
+    """The dimensions of a, b and the result, as `einsum` takes them."""
+    batch = (string.ascii_uppercase + string.ascii_lowercase[:10])[: rank - 2]
+    a, b = "km" if spec.transpose_a else "mk", "nk" if spec.transpose_b else "kn"
+    return batch + a, batch + b, batch + "mn"
+
+
+def auto_form(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    """For Auto axes, where XLA may add parts of the product across devices, in the product's type.
+
+    To send no more than `jnp.matmul` does, that is the result's type unless alpha or c needs more.
+    No axes are merged, since XLA would have to gather all but the first of them.
+    """
+    _warn_of_wide_sums(spec, "XLA")
+    narrow = spec.alpha == 1 and (not c or spec.may_round_product)
+    left, right, result = _letters(a.ndim, spec)
+    kept = "".join(x for i, x in enumerate(result, -a.ndim) if i not in spec.summed)
+    product = jnp.einsum(
+        f"{left},{right}->{kept}",
+        a,
+        b,
+        precision=spec.precision or "default",
+        preferred_element_type=spec.dtype if narrow else widened(spec.dtype),
+    )
+    return _finish(jnp.expand_dims(product, spec.summed), *c, spec=spec)
+
+
+def _with_summed_axes(multiply: _primitive.Rule, *operands: jax.Array, spec: Spec) -> jax.Array:
+    """Calls `multiply` with a spec that sums no batch axes."""
+    if not spec.summed:
+        return multiply(*operands, spec=spec)
+    x, y = operands
+    axes, spec = tuple(x.ndim + i for i in spec.summed), spec._replace(summed=())
+    sides = [(x, ROWS if spec.transpose_a else COLUMNS), (y, COLUMNS if spec.transpose_b else ROWS)]
+    # The axes fold into k, unless that copies more than summing the products afterwards moves.
+    copied = sum(z.size for z, side in sides if not folds_freely(z.shape, axes, side))
+    excess = copied - 2 * math.prod(spec.result_shape(x, y))
+    if jax.export.is_symbolic_dim(excess) or excess <= 0:
+        return multiply(*(fold(z, axes, side) for z, side in sides), spec=spec)
+    products = multiply(x, y, spec=spec._replace(dtype=widened(x.dtype)))
+    return products.sum(axes, keepdims=True).astype(spec.dtype)
 
 
 def run_path(
@@ -86,14 +132,33 @@ def native_form(
     if _native.PLATFORM == "rocm":
         _warn_of_wide_sums(spec, "ROCm")
     if any(x.size == 0 for x in operands):
-        return xla_product(*operands, spec=spec)
-    return with_one_batch_axis(functools.partial(run, allow_xla=allow_xla), *operands, spec=spec)
+        return _with_summed_axes(xla_product, *operands, spec=spec)
+    multiply = functools.partial(with_one_batch_axis, functools.partial(run, allow_xla=allow_xla))
+    return _with_summed_axes(multiply, *operands, spec=spec)
 
 
 def abstract_eval(*operands: Any, spec: Spec, **_: Any) -> Any:
-    shape = spec.result_shape(*operands)
-    sharding = operands[0].sharding.update(spec=jax.P(*[None] * len(shape)))
-    return operands[0].update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=sharding)
+    return operands[0].update(shape=spec.result_shape(*operands), dtype=spec.dtype, weak_type=False)
+
+
+def labels(*operands: Any, spec: Spec, **_: Any) -> _sharding.Labels:
+    rank = operands[0].ndim
+    letters = _letters(rank, spec)
+    result = [None if i in spec.summed else x for i, x in enumerate(letters[2], -rank)]
+    return _sharding.Labels(list(map(_sharding.broadcasting, operands, letters)), [result])
+
+
+def _sharded(split: _sharding.Split, *operands: jax.Array, spec: Spec, **params: Any) -> Any:
+    axes = split.summed(split.labels.results[0])
+
+    def on_shard(a: jax.Array, b: jax.Array, *c: jax.Array) -> list[jax.Array]:
+        if not axes:
+            return [dot(a, b, *c, spec=spec, **params)]
+        wide = spec._replace(dtype=widened(spec.dtype), alpha=1, beta=1, half_sums=False)
+        total = lax.psum(dot(a, b, spec=wide, **params), axes)
+        return [_finish(total.astype(wide.dtype), *c, spec=spec)]
+
+    return split.run(on_shard, *operands)
 
 
 def batch(
@@ -104,19 +169,8 @@ def batch(
     return primitive.bind(*leading, **params), 0
 
 
-dot_p = _primitive.define(
-    "batched_dot",
-    "halfops_dot",
-    abstract_eval=abstract_eval,
-    batch=lambda *arguments, **params: batch(dot_p, *arguments, **params),
-    xla=xla_form,
-    native=native_form,
-    default=functools.partial(native_form, allow_xla=True),
-)
-
-
 def dot(*operands: jax.Array, spec: Spec, implementation: Implementation) -> jax.Array:
-    return dot_p.bind(*_primitive.vary_alike(*operands), spec=spec, implementation=implementation)
+    return dot_p.bind(*_sharding.vary_alike(*operands), spec=spec, implementation=implementation)
 
 
 def _jvp(
@@ -146,16 +200,8 @@ def _summed_product(
         x = x.sum(alone, widened(x.dtype), keepdims=True).astype(x.dtype)
     if alone := tuple(i for i in own_axes(y, x) if like.shape[i] == 1):
         y = y.sum(alone, widened(y.dtype), keepdims=True).astype(y.dtype)
-    axes = own_axes(x, like)
-    sides = [(x, ROWS if spec.transpose_a else COLUMNS), (y, COLUMNS if spec.transpose_b else ROWS)]
-    # The axes fold into k, unless that copies more than summing the products afterwards moves.
-    copied = sum(z.size for z, side in sides if not folds_freely(z.shape, axes, side))
-    excess = copied - 2 * math.prod(spec.result_shape(x, y))
-    if jax.export.is_symbolic_dim(excess) or excess <= 0:
-        folded = (fold(z, axes, side) for z, side in sides)
-        return dot(*folded, spec=spec, implementation=implementation)
-    products = dot(x, y, spec=spec._replace(dtype=widened(x.dtype)), implementation=implementation)
-    return products.sum(axes, keepdims=True).astype(x.dtype)
+    spec = spec._replace(summed=tuple(i - x.ndim for i in own_axes(x, like)))
+    return dot(x, y, spec=spec, implementation=implementation)
 
 
 def _transpose(
@@ -182,5 +228,17 @@ def _transpose(
     return results
 
 
-ad.primitive_jvps[dot_p] = _jvp
-ad.primitive_transposes[dot_p] = _transpose
+dot_p = _primitive.define(
+    "batched_dot",
+    "halfops_dot",
+    abstract_eval=abstract_eval,
+    batch=lambda *arguments, **params: batch(dot_p, *arguments, **params),
+    jvp=_jvp,
+    transpose=_transpose,
+    labels=labels,
+    sharded=_sharded,
+    xla=xla_form,
+    native=native_form,
+    default=functools.partial(native_form, allow_xla=True),
+    auto=auto_form,
+)

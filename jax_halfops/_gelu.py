@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_halfops import _arguments, _primitive
+from jax_halfops import _arguments, _sharding
 from jax_halfops._arguments import Implementation
 from jax_halfops._gelu_primitives import gelu_p
 
@@ -97,7 +97,7 @@ def _fast_gelu(
         for a in inputs.values()
     ]
     return gelu_p.bind(
-        *_primitive.vary_alike(*operands),
+        *_sharding.vary_alike(*operands),
         names=tuple(inputs),
         approximate=approximate,
         implementation=implementation,

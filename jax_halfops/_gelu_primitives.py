@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, partial_eval
 
-from jax_halfops import _gelu_native, _gelu_xla, _primitive
+from jax_halfops import _gelu_native, _gelu_xla, _primitive, _sharding
 from jax_halfops._arguments import Implementation
 from jax_halfops._gelu_xla import Names
+from jax_halfops._sharded_rules import jvp_through
 
 Arrays = Sequence[jax.Array]
 Dims = Sequence[int | None]
@@ -37,6 +38,15 @@ def _result_aval(*operands: Any, **_: Any) -> Any:
 
 def _gradient_avals(*operands: Any, names: Names, wrt: Names, **_: Any) -> list[Any]:
     return [operands[names.index(name)] for name in wrt]
+
+
+def _result_labels(*operands: Any, **_: Any) -> _sharding.Labels:
+    return _sharding.Labels(list(map(_sharding.broadcasting, operands)), [range(operands[0].ndim)])
+
+
+def _gradient_labels(*operands: Any, **params: Any) -> _sharding.Labels:
+    labels = list(map(_sharding.broadcasting, operands))
+    return _sharding.Labels(labels, _gradient_avals(*labels, **params))
 
 
 def _align(operands: Arrays, dims: Dims, per_example: Sequence[int]) -> tuple[list[jax.Array], int]:
@@ -118,12 +128,7 @@ def _jvp_through_xla(
     **params: Any,
 ) -> tuple[Any, Any]:
     """Second and higher derivatives are those of the XLA form."""
-    moving = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
-
-    def of_moving(moved: dict[int, jax.Array]) -> Any:
-        return form(*(moved.get(i, x) for i, x in enumerate(primals)), **params)
-
-    _, result = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+    _, result = jvp_through(form, primals, tangents, **params)
     return primitive.bind(*primals, implementation=implementation, **params), result
 
 
@@ -141,6 +146,8 @@ gelu_p = _primitive.define(
     "fast_gelu",
     abstract_eval=_result_aval,
     batch=_batch_gelu,
+    jvp=_gelu_jvp,
+    labels=_result_labels,
     xla=_gelu_xla.forward,
     native=_gelu_native.forward,
     default=functools.partial(_faster, _gelu_native.forward, _gelu_xla.forward),
@@ -150,6 +157,9 @@ tangent_p = _primitive.define(
     "fast_gelu_tangent",
     abstract_eval=_result_aval,
     batch=_batch_tangent,
+    jvp=lambda *pair, **params: _jvp_through_xla(tangent_p, _gelu_xla.tangent, *pair, **params),
+    transpose=_transpose_tangent,
+    labels=_result_labels,
     xla=_gelu_xla.tangent,
     native=_gelu_xla.tangent,  # Only forward mode runs it, and XLA makes it one kernel.
 )
@@ -158,15 +168,13 @@ backward_p = _primitive.define(
     "fast_gelu_backward",
     abstract_eval=_gradient_avals,
     batch=_batch_backward,
+    jvp=lambda *pair, **params: _jvp_through_xla(backward_p, _gelu_xla.backward, *pair, **params),
+    transpose=_transpose_backward,
+    labels=_gradient_labels,
     xla=_gelu_xla.backward,
     native=_gelu_native.backward,
     default=functools.partial(_faster, _gelu_native.backward, _gelu_xla.backward),
     multiple_results=True,
 )
 
-ad.primitive_jvps[gelu_p] = _gelu_jvp
-ad.primitive_jvps[tangent_p] = functools.partial(_jvp_through_xla, tangent_p, _gelu_xla.tangent)
-ad.primitive_jvps[backward_p] = functools.partial(_jvp_through_xla, backward_p, _gelu_xla.backward)
-ad.primitive_transposes[tangent_p] = _transpose_tangent
-ad.primitive_transposes[backward_p] = _transpose_backward
 partial_eval.dce_rules[backward_p] = _drop_unused_gradients

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from jax_halfops import _native
+from jax_halfops import _native, _sharding
 from jax_halfops._arguments import Implementation
+from jax_halfops._sharded_rules import ExplicitAxes
 
 Rule = Callable[..., Any]
 
@@ -38,26 +38,43 @@ def define(
     *,
     abstract_eval: Rule,
     batch: Rule,
+    jvp: Rule,
+    transpose: Rule | None = None,
+    labels: Callable[..., _sharding.Labels],
+    sharded: Rule | None = None,
     xla: Rule,
     native: Rule,
     default: Rule | None = None,
+    auto: Rule | None = None,
+    partitioned: Rule | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
-    """A primitive with an `implementation` parameter. The caller adds its derivative rules.
+    """A primitive with an `implementation` parameter.
+
+    Of the rules, only `batch`, `labels` and `sharded` ever see an operand with Explicit axes in its
+    type. The others are applied to each device's shards.
 
     Args:
       op: the public function that errors name.
       name: the primitive's name in jaxprs.
       abstract_eval: `(*avals, **params)` to the results' avals.
       batch: `(operands, dims, **params)` to `(results, dims)`; some operand is mapped.
+      jvp: as in `ad.primitive_jvps`.
+      transpose: as in `ad.primitive_transposes`.
+      labels: `(*avals, **params)` to the labels of the operands' and the results' dimensions.
+      sharded: `(split, *operands, **params)` to a list of results, from the primitive on shards. By
+        default, each result is summed over the sharded labels that it lacks.
       xla: the op as a JAX function of `(*operands, **params)`, without `implementation`.
       native: likewise, around `jax.ffi.ffi_call`.
       default: takes the place of `native` when `implementation` is None.
+      auto: takes the place of `xla`, and of `default`, when `implementation` is None and Auto axes
+        span several devices. XLA would gather the operands of a plain custom call.
+      partitioned: a `native` that XLA can divide among Auto axes; it also takes `devices`.
       multiple_results: whether the results are a sequence.
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
-    primitive.def_abstract_eval(abstract_eval)
+    explicit = ExplicitAxes(primitive, labels, sharded)
 
     @functools.cache
     def compiled(**params: Any) -> Rule:
@@ -73,30 +90,31 @@ def define(
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results) if multiple_results else None
 
+    def choose(platform: str | None, devices: int, implementation: Implementation) -> Rule:
+        natively = _runs_natively(op, platform, implementation)
+        if devices > 1 and natively and partitioned:
+            return functools.partial(partitioned, devices=devices)
+        if devices > 1 and implementation is None:
+            return auto or xla
+        if natively:
+            return default if default and implementation is None else native
+        return xla
+
     def lower(
-        platform: str | None,
-        ctx: mlir.LoweringRuleContext,
-        *operands: Any,
-        implementation: Implementation,
-        **params: Any,
+        platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
     ) -> Any:
-        form = xla
-        if _runs_natively(op, platform, implementation):
-            form = default if default and implementation is None else native
+        if _sharding.is_sharded(*ctx.avals_in):
+            form = explicit.apply
+        else:
+            form = choose(platform, _sharding.auto_devices(ctx), params.pop("implementation"))
         return mlir.lower_fun(functools.partial(form, **params), multiple_results)(ctx, *operands)
 
     primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(functools.partial(explicit.abstract_eval, abstract_eval))
     batching.fancy_primitive_batchers[primitive] = batch_if_mapped
+    ad.primitive_jvps[primitive] = functools.partial(explicit.jvp, jvp)
+    if transpose:
+        ad.primitive_transposes[primitive] = functools.partial(explicit.transpose, transpose)
     for platform in {None, _native.PLATFORM, *_native.GPU_PLATFORMS}:
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
     return primitive
-
-
-def vary_alike(*operands: jax.Array) -> list[jax.Array]:
-    """Inside `shard_map`, a primitive's operands must all vary over the same mesh axes."""
-    each = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset().union(*each)
-    return [
-        x if varying == union else lax.pcast(x, tuple(sorted(union - varying)), to="varying")
-        for x, varying in zip(operands, each, strict=True)
-    ]

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jax_halfops import _arguments, _primitive, _top_k_xla
+from jax_halfops import _arguments, _primitive, _sharding, _top_k_native, _top_k_parts, _top_k_xla
 from jax_halfops._arguments import Implementation
 
 _OP = "top_k"
@@ -128,7 +128,7 @@ def _top_k(
     if lengths is not None:
         operands.append(_row_lengths(lengths, operands[0].shape[:-1]))
     values, indices = top_k_p.bind(
-        *_primitive.vary_alike(*operands), k=k, largest=largest, implementation=implementation
+        *_sharding.vary_alike(*operands), k=k, largest=largest, implementation=implementation
     )
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
 
@@ -168,27 +168,19 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     return (values, indices), (value_tangent, index_tangent)
 
 
-def scratch_bytes(n: int, k: int, dtype: np.dtype) -> int:
-    """Scratch for each row, on any device and for any number of rows.
-
-    Exported programs freeze it, so it leaves the kernels room to change: a fifth of the row for
-    group maxima and histograms, and for a large k, three lists of winners.
-    """
-    if n <= 4096:
-        return 0
-    lists = 12 * k + 1024 if k > 2048 else 0
-    return (n * dtype.itemsize // 5 + lists + 256) // 16 * 16
+def _labels(operand: ShapedArray, *lengths: ShapedArray, k: int, **_: Any) -> _sharding.Labels:
+    rows = tuple(range(operand.ndim - 1))
+    operands = [(*rows, "n" if k else None), *[rows] * len(lengths)]
+    return _sharding.Labels(operands, [(*rows, None)] * 2)
 
 
-def _native(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> list[jax.Array]:
-    *rows, n = operand.shape
-    results = [
-        jax.ShapeDtypeStruct((*rows, k), operand.dtype),
-        jax.ShapeDtypeStruct((*rows, k), jnp.int32),
-        jax.ShapeDtypeStruct((*rows, scratch_bytes(n, k, operand.dtype)), jnp.uint8),
-    ]
-    call = jax.ffi.ffi_call("jax_halfops_top_k_v1", results)
-    return list(call(operand, *(x[..., None] for x in lengths), largest=largest)[:2])
+def _sharded(split: _sharding.Split, *operands: jax.Array, k: int, **params: Any) -> Any:
+    def select(*operands: jax.Array, k: int) -> list[jax.Array]:
+        return top_k_p.bind(*_sharding.vary_alike(*operands), k=k, **params)
+
+    if "n" in split.axes:
+        return _top_k_parts.across_devices(split, select, *operands, k=k)
+    return split.run(functools.partial(select, k=k), *operands)
 
 
 top_k_p = _primitive.define(
@@ -196,8 +188,11 @@ top_k_p = _primitive.define(
     "halfops_top_k",
     abstract_eval=_abstract_eval,
     batch=_batch,
+    jvp=_jvp,
+    labels=_labels,
+    sharded=_sharded,
     xla=_top_k_xla.top_k,
-    native=_native,
+    native=_top_k_native.top_k,
+    partitioned=_top_k_native.partitioned,
     multiple_results=True,
 )
-ad.primitive_jvps[top_k_p] = _jvp

@@ -198,7 +198,7 @@ def test_a_row_too_long_for_int32_is_refused():
 @pytest.mark.parametrize("n", [4096, 4097, 50257, 65600, 2**20 + 512, 10**8])
 @pytest.mark.parametrize(("fraction", "share"), [(32, 1), (512, 1 / 4)])
 def test_scratch_is_a_fraction_of_the_input(dtype, n, fraction, share):
-    from jax_halfops._top_k import scratch_bytes
+    from jax_halfops._top_k_native import scratch_bytes
 
     dtype = jnp.dtype(dtype)
     assert scratch_bytes(n, n // fraction, dtype) <= share * n * dtype.itemsize

@@ -1,0 +1,126 @@
+"""How an op is divided among the devices of a mesh.
+
+Explicit axes are part of an array's type. An op labels its dimensions as in `einsum`; `split` gives
+each label its mesh axes, and the op then runs on the shards under `jax.shard_map`. Auto axes are
+divided by XLA after lowering, so all that we know of them is how many devices they span.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+Axes = tuple[str, ...]
+# One label for each dimension of an array. None marks a dimension that every device needs whole.
+Dimensions = Sequence[Hashable | None]
+
+
+class Labels(NamedTuple):
+    operands: Sequence[Dimensions]
+    results: Sequence[Dimensions]
+
+
+def broadcasting(x: Any, labels: Iterable[Hashable] | None = None) -> Dimensions:
+    """Labels for `x`, by default its axes' numbers, with none where it has size 1."""
+    labels = range(x.ndim) if labels is None else labels
+    return [None if size == 1 else label for size, label in zip(x.shape, labels, strict=True)]
+
+
+class Split(NamedTuple):
+    """The Explicit mesh axes over which each label of an op is sharded."""
+
+    mesh: AbstractMesh
+    labels: Labels
+    axes: dict[Hashable, Axes]
+
+    def spec(self, dimensions: Dimensions) -> jax.P:
+        return jax.P(*map(self.axes.get, dimensions))
+
+    def sharding(self, dimensions: Dimensions) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(dimensions))
+
+    def summed(self, result: Dimensions) -> Axes:
+        """The mesh axes over which a shard holds only a part of this result's sums."""
+        return tuple(
+            name for label, axes in self.axes.items() if label not in result for name in axes
+        )
+
+    def place(self, *operands: jax.Array) -> list[jax.Array]:
+        """Moves those operands that are sharded otherwise."""
+        return jax.reshard(list(operands), [self.sharding(x) for x in self.labels.operands])
+
+    def run(self, function: Callable[..., list[jax.Array]], *operands: jax.Array) -> Any:
+        """Calls `function` on each device's shards."""
+        operands = tuple(self.place(*operands))
+        if not self.axes:
+            return function(*operands)
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=tuple(map(self.spec, self.labels.operands)),
+            out_specs=list(map(self.spec, self.labels.results)),
+            # No more than these: `vmap` may be holding another axis for itself.
+            axis_names=set(self.summed(())),
+        )(*operands)
+
+
+def is_sharded(*avals: Any) -> bool:
+    """Whether some Explicit axis appears in these types."""
+    specs = (aval.sharding.spec for aval in avals)
+    return any(any(spec.partitions) or spec.unreduced or spec.reduced for spec in specs)
+
+
+def split(labels: Labels, *avals: Any) -> Split:
+    """Keeps as much of the operands' shardings as agrees.
+
+    Where two labels want one mesh axis, it goes to the label that more operands shard that way,
+    then to one that needs no sum across devices, then to that of the earlier operand.
+    """
+    wishes = collections.Counter(
+        (label, entry if isinstance(entry, tuple) else (entry,))
+        for aval, dimensions in zip(avals, labels.operands, strict=True)
+        for label, entry in zip(dimensions, aval.sharding.spec.partitions, strict=True)
+        if entry and label is not None
+    )
+    kept = {label for dimensions in labels.results for label in dimensions}
+    granted: dict[Hashable, Axes] = {}
+    for label, axes in sorted(wishes, key=lambda wish: (-wishes[wish], wish[0] not in kept)):
+        if label not in granted and all(set(axes).isdisjoint(x) for x in granted.values()):
+            granted[label] = axes
+    return Split(next(x.sharding.mesh for x in avals if is_sharded(x)), labels, granted)
+
+
+def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """Shards arrays of one rank so that `jax.numpy` can broadcast them, preferably as the first."""
+    avals = [jax.typeof(x) for x in arrays]
+    if not is_sharded(*avals):
+        return arrays
+    return split(Labels([broadcasting(x) for x in arrays], []), *avals).place(*arrays)
+
+
+def vary_alike(*operands: jax.Array) -> list[jax.Array]:
+    """Inside `shard_map`, a primitive's operands must all vary over the same mesh axes."""
+    each = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset().union(*each)
+    return [
+        x if varying == union else lax.pcast(x, tuple(sorted(union - varying)), to="varying")
+        for x, varying in zip(operands, each, strict=True)
+    ]
+
+
+def auto_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """Among how many devices XLA is free to divide the op that is being lowered."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):  # Inside `shard_map`.
+        mesh, manual = context.mesh, context.manual_axes
+        return math.prod(mesh.shape[name] for name in mesh.auto_axes if name not in manual)
+    meshes = (aval.sharding.mesh for aval in ctx.avals_in)  # pyright: ignore[reportAttributeAccessIssue]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None:
+        return context.num_devices
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
