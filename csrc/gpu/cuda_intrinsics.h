@@ -5,13 +5,22 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "gpu/types.h"
 
 #define HALFOPS_DEVICE __device__ __forceinline__
-// A kernel's largest block, and the blocks that must fit a multiprocessor's registers at once.
-#define HALFOPS_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+// The most threads on a multiprocessor, which only the data-centre chips have more of.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+#define HALFOPS_RESIDENT_THREADS 2048
+#else
+#define HALFOPS_RESIDENT_THREADS 1536
+#endif
+// A kernel's largest block, and the blocks that must fit a multiprocessor's registers at once, as
+// far as it holds their threads.
+#define HALFOPS_KERNEL(threads, blocks) \
+  __global__ __launch_bounds__(threads, std::min<int>(blocks, HALFOPS_RESIDENT_THREADS / (threads)))
 
 namespace halfops::gpu {
 
