@@ -21,8 +21,8 @@ Shape = tuple[Any, ...]  # Sizes may be symbolic.
 # Scratch holds partial sums of the bias gradient. Any size is valid; more lets more blocks work.
 _ELEMENTS_PER_PARTIAL_SUM = 16
 _MOST_PARTIAL_SUMS = 1 << 22
-# Below this, the block that sums the gradient of one bias has too little to do.
-_FEWEST_ELEMENTS_PER_BIAS = 512
+# With fewer rows, repeating the bias costs more than the kernels gain.
+_FEWEST_ROWS_TO_REPEAT = 64
 
 
 class _Layout(NamedTuple):
@@ -49,18 +49,14 @@ def _layout(operands: Sequence[jax.Array], names: Names) -> _Layout:
     return _Layout(shape, before + (1,) * len(rows) + after, *map(math.prod, (before, rows, after)))
 
 
-def is_worthwhile(operands: Sequence[jax.Array], names: Names, wrt: Names = ()) -> bool:
+def is_worthwhile(operands: Sequence[jax.Array], names: Names) -> bool:
     """False where XLA is faster: it fuses the broadcasts that the kernels need written out."""
     layout = _layout(operands, names)
     for name, x in itertools.zip_longest(names, operands):
         if name != "bias" and x.shape != layout.shape:
             return False
-    if "bias" not in names:
-        return True
-    if operands[1].shape != layout.bias_shape and _size((layout.rows,)) < 64:
-        return False
-    one_sum_each = "bias" in wrt and layout.batch != 1
-    return not one_sum_each or _size((layout.rows, layout.n)) >= _FEWEST_ELEMENTS_PER_BIAS
+    repeats = "bias" in names and operands[1].shape != layout.bias_shape
+    return not repeats or _size((layout.rows,)) >= _FEWEST_ROWS_TO_REPEAT
 
 
 def _call(

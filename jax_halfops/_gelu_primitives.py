@@ -27,7 +27,7 @@ Dims = Sequence[int | None]
 def _faster(
     native: _primitive.Rule, xla: _primitive.Rule, *operands: jax.Array, **params: Any
 ) -> Any:
-    pays = _gelu_native.is_worthwhile(operands, params["names"], params.get("wrt", ()))
+    pays = _gelu_native.is_worthwhile(operands, params["names"])
     return (native if pays else xla)(*operands, **params)
 
 

@@ -78,8 +78,7 @@ def test_gradients_that_nobody_wants_are_not_computed(position, name):
         ((1, 32), (64, 32), (64, 32), []),
         ((2, 3, 63, 32), (3, 1, 32), (2, 3, 63, 32), []),
         ((2, 3, 64, 32), (3, 1, 32), (2, 3, 64, 32), [BACKWARD]),
-        ((9, 73, 7), (9, 1, 7), (9, 73, 7), []),
-        ((9, 64, 8), (9, 1, 8), (9, 64, 8), [BACKWARD]),
+        ((9, 3, 7), (9, 1, 7), (9, 3, 7), [BACKWARD]),
     ],
 )
 def test_the_default_leaves_to_xla_what_it_does_better(x, bias, gate, by_default):

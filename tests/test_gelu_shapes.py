@@ -39,11 +39,18 @@ LAYOUTS = [
     (1, 128, 257),
     (3, 136, 259),
     # Entries that start on a chunk and that do not; unpacked rows that a block spans, and longer.
-    (3, 40, 13),
-    (3, 41, 13),
+    (3, 120, 13),
+    (3, 121, 13),
     (2, 67, 301),
     (2, 33, 2047),
     (2, 33, 2049),
+    # Entries that a block takes several of, and the smallest that it does not, aligned and not.
+    (300, 3, 5),
+    (19, 63, 8),
+    (19, 64, 8),
+    (19, 1535, 1),
+    (19, 5, 307),
+    (19, 1537, 1),
     # Few rows, so that blocks are wide.
     (1, 3, 5001),
     (1, 7, 4104),
@@ -137,7 +144,9 @@ def test_random_layouts_match_the_oracle(batch, rows, n, gated, dtype):
     oracle.check(shapes | ({"gate": shapes["x"]} if gated else {}), dtype, "native")
 
 
-@pytest.mark.parametrize(("batch", "rows", "n"), [(1, 300, 3), (2, 70, 264), (1, 131, 257)])
+@pytest.mark.parametrize(
+    ("batch", "rows", "n"), [(1, 300, 3), (99, 7, 9), (2, 70, 264), (1, 131, 257)]
+)
 def test_buffers_need_only_element_alignment(batch, rows, n, host):
     shapes = {"x": (batch, rows, n), "bias": (batch, 1, n), "gate": (batch, rows, n)}
     with host.using(misalignment=1):

@@ -19,9 +19,9 @@ namespace {
 constexpr int kPitch = ColumnsPlan::kPitch;
 // Lines that a thread has in flight. Fewer leave memory idle; more cost occupancy.
 constexpr int kPackedLines = 2;
+constexpr int kUnpackedLines = 1;
 template <typename P>
-constexpr int kUnpackedLines = P::kHasGate ? 1 : 2;
-constexpr int kResidentBlocks = 3;
+constexpr int kResidentBlocks = P::kHasGate ? 3 : 4;  // With more, registers spill.
 
 template <typename P>
 struct ColumnArguments {
@@ -90,10 +90,7 @@ HALFOPS_DEVICE void WalkPacked(const ColumnArguments<P>& args, Walk walk, float*
       [&](int64_t at, const Loaded<gpu::Chunk>& loaded, const gpu::Chunk& bias) {
         args.pass.StoreChunk(at, loaded, bias, sums);
       });
-#pragma unroll
-  for (int i = 0; i < P::kWidth; i += 4) {
-    gpu::StorePacked(row + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
-  }
+  StoreFloats(row, sums);
   // Only an unbatched array can end inside a chunk.
 #pragma unroll 1
   for (int64_t at = walk.at; at < walk.end; ++at) {
@@ -126,7 +123,7 @@ HALFOPS_DEVICE void WalkUnpacked(const ColumnArguments<P>& args, Walk walk, int 
                                         i * kPitch < reach_at(at));
     }
   };
-  WalkDown<kUnpackedLines<P>>(args, walk, walk.end - 1, load, store);
+  WalkDown<kUnpackedLines>(args, walk, walk.end - 1, load, store);
 #pragma unroll
   for (int i = 0; i < P::kWidth; ++i) {
     if (i * kPitch < reach) row[i * kPitch] = sums[i];
@@ -134,20 +131,20 @@ HALFOPS_DEVICE void WalkUnpacked(const ColumnArguments<P>& args, Walk walk, int 
 }
 
 template <typename P>
-HALFOPS_KERNEL(ColumnsPlan::kThreads, kResidentBlocks)
+HALFOPS_KERNEL(ColumnsPlan::kThreads, kResidentBlocks<P>)
 void GeluColumns(ColumnArguments<P> args) {
   const ColumnsPlan& plan = args.plan;
   const auto [part, tile] = plan.tiles.Divide(gpu::BlockIndex());
   const auto [entry, split] = plan.splits.Divide(part);
-  const int64_t left = tile * plan.across * P::kWidth;
-  const auto width = static_cast<int>(std::min<int64_t>(plan.across * P::kWidth, plan.line - left));
-  const int down = gpu::ThreadIndex() / plan.across;
-  const int across = gpu::ThreadIndex() % plan.across;
-  const int within = plan.packed ? 0 : across % kPitch;
-  const int first = (across - within) * P::kWidth + within;
+  const auto [down, across] = plan.across.Divide(gpu::ThreadIndex());
+  const auto tile_width = static_cast<int>(plan.across.value * P::kWidth);
+  const int64_t left = int64_t{tile} * tile_width;
+  const auto width = static_cast<int>(std::min<int64_t>(tile_width, plan.line - left));
+  const uint32_t within = plan.packed ? 0 : across % kPitch;
+  const auto first = static_cast<int>((across - within) * P::kWidth + within);
   auto* table = static_cast<float*>(gpu::SharedMemory());  // [plan.down, width]
 
-  if (down < plan.down && first < width) {
+  if (static_cast<int>(down) < plan.down && first < width) {
     const int64_t base = entry * plan.entry;
     const int64_t top = split * plan.lines_per_split;
     const Walk walk{.entry = entry,
@@ -155,7 +152,7 @@ void GeluColumns(ColumnArguments<P> args) {
                     .at = base + (top + down) * plan.line + left + first,
                     .step = plan.down * plan.line,
                     .end = base + std::min(plan.entry, (top + plan.lines_per_split) * plan.line)};
-    float* row = table + down * width + first;
+    float* row = &table[down * width + first];
     if (plan.packed) {
       WalkPacked(args, walk, row);
     } else {
@@ -187,7 +184,7 @@ Status LaunchColumns(const Problem& problem, const BiasGradient& gradient, gpu::
         .bias_aligned = plan.packed && IsBiasChunkAligned(problem),
         .sums = partial_rows == 1 ? totals : Sums{gradient.scratch, DType::kFloat32},
     };
-    const int threads = RoundUp(plan.across * plan.down, gpu::kLanes);
+    const int threads = RoundUp(static_cast<int>(plan.across.value) * plan.down, gpu::kLanes);
     const gpu::Grid grid{problem.batch * plan.splits.value * plan.tiles.value, threads,
                          sizeof(float) * P::kWidth * threads};
     return gpu::Launch(GeluColumns<P>, grid, stream, arguments);

@@ -1,6 +1,6 @@
 // How the kernel of columns.cu divides a problem among blocks and threads.
 //
-// An entry, the rows that share a bias, is cut into lines: runs of whole rows, long enough to fill
+// An entry is cut into lines: runs of whole rows, long enough to fill
 // a warp's accesses and to start on a chunk. A block is `down` lines by `across` threads, and each
 // thread has as many columns of the line as a chunk has elements.
 #pragma once
@@ -25,10 +25,10 @@ struct ColumnsPlan {
   // Whether a thread's columns are a chunk. If not, they are kPitch apart, and kPitch threads fill
   // the gaps, so that single elements are still accessed side by side.
   bool packed;
-  int across;
+  SmallDivisor across;
   int down;
-  Divisor tiles;   // Blocks across a line.
-  Divisor splits;  // Blocks down an entry.
+  SmallDivisor tiles;   // Blocks across a line.
+  SmallDivisor splits;  // Blocks down an entry.
   int64_t lines_per_split;
   int folded_rows;         // The rows of a line, if one block spans it and so adds them; else 1.
   int64_t sums_per_split;  // line / folded_rows
@@ -42,18 +42,27 @@ inline ColumnsPlan MakePlan(const Problem& problem, bool packed, int64_t scratch
   // With fewer lines, a thread mostly sets up and adds.
   constexpr int64_t kFewestSteps = 4;
   // Fewer end raggedly; more leave more partial sums.
-  constexpr int64_t kBlocksPerMultiprocessor = 12;
+  constexpr int64_t kBlocksPerMultiprocessor = 24;
 
+  constexpr int64_t kMostTallRows = 1024;
+  constexpr int64_t kMostTallElements = 32768;
+  constexpr int64_t kTallUnit = 2;
+  constexpr int64_t kTallSteps = 4;
+  constexpr int64_t kSplitSteps = 2;
   const int64_t chunk = int64_t{sizeof(gpu::Chunk)} / SizeOf(problem.dtype);
   const int64_t entry = problem.rows * problem.n;
   const int64_t period = packed ? std::lcm(problem.n, chunk) : problem.n;
-  // Of a tile's width, in threads. Packed tiles are whole cache lines.
-  const int64_t unit = packed ? 8 : ColumnsPlan::kPitch;
+  // A small problem cannot afford a second launch, so a block goes down all its rows.
+  const bool tall = packed && period == problem.n && problem.rows <= kMostTallRows &&
+                    problem.batch * entry <= kMostTallElements * device.multiprocessors;
+  // Of a tile's width, in threads. Packed tiles are whole cache lines, or at least sectors.
+  const int64_t unit = !packed ? ColumnsPlan::kPitch : tall ? kTallUnit : 8;
   // Few rows call for wide tiles. So do unpacked rows, which would leave much of a narrow one
   // empty.
-  const int64_t usual_down = !packed && period <= kThreads * chunk
-                                 ? 1
-                                 : std::clamp<int64_t>(problem.rows / kFewestSteps, 1, kMostDown);
+  const bool spanned = !packed && period <= kThreads * chunk;
+  const int64_t most_down = tall ? kThreads / unit : spanned ? 1 : kMostDown;
+  const int64_t usual_down =
+      std::clamp<int64_t>(problem.rows / (tall ? kTallSteps : kFewestSteps), 1, most_down);
   const int64_t usual_across = kThreads / usual_down / unit * unit;
   const int64_t longest =
       std::min(usual_across * chunk, RoundUp(CeilDiv(entry, kFewestSteps), gpu::kLanes * chunk));
@@ -66,21 +75,22 @@ inline ColumnsPlan MakePlan(const Problem& problem, bool packed, int64_t scratch
     across = RoundUp(CeilDiv(across, CeilDiv(across, usual_across)), unit);
   }
   const int64_t tiles = CeilDiv(line, across * chunk);
-  const int64_t down = std::min(kThreads / across, CeilDiv(lines, kFewestSteps));
+  const int64_t down =
+      std::min(kThreads / across, CeilDiv(lines, tall ? kTallSteps : kFewestSteps));
 
   const int64_t sums_per_split = tiles == 1 ? problem.n : line;
   const int64_t room = scratch_size / (problem.batch * sums_per_split);
   const int64_t wanted =
       kBlocksPerMultiprocessor * device.multiprocessors / (problem.batch * tiles);
-  const int64_t splits = std::max<int64_t>(1, std::min(room, wanted));
-  const int64_t lines_per_split = down * std::max(CeilDiv(lines, splits * down), kFewestSteps);
+  const int64_t splits = tall ? 1 : std::max<int64_t>(1, std::min(room, wanted));
+  const int64_t lines_per_split = down * std::max(CeilDiv(lines, splits * down), kSplitSteps);
   return {.entry = entry,
           .line = line,
           .packed = packed,
-          .across = static_cast<int>(across),
+          .across = SmallDivisor::Of(across),
           .down = static_cast<int>(down),
-          .tiles = Divisor::Of(tiles),
-          .splits = Divisor::Of(CeilDiv(lines, lines_per_split)),
+          .tiles = SmallDivisor::Of(tiles),
+          .splits = SmallDivisor::Of(CeilDiv(lines, lines_per_split)),
           .lines_per_split = lines_per_split,
           .folded_rows = static_cast<int>(line / sums_per_split),
           .sums_per_split = sums_per_split};

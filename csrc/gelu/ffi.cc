@@ -91,8 +91,7 @@ ffi::Error Forward(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs oper
   gelu::Problem problem = buffers.Problem(approximate, has_bias, has_gate);
   problem.arrays.result = buffers.LikeX(buffers.NextResult());
   if (!buffers.AreValid()) return Mismatch();
-  if (x.element_count() == 0) return ffi::Error::Success();
-  return ToError(kOp, gelu::LaunchFlat(problem, stream));
+  return ToError(kOp, gelu::Launch(problem, nullptr, stream));
 }
 
 ffi::Error Backward(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs operands,
@@ -117,11 +116,7 @@ ffi::Error Backward(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs ope
   if (!buffers.AreValid() || (wants_bias && !has_bias) || (wants_gate && !has_gate)) {
     return Mismatch();
   }
-  if (wants_bias && problem.batch * problem.n > 0) {
-    return ToError(kOp, gelu::LaunchColumns(problem, gradient, stream));
-  }
-  if (x.element_count() == 0) return ffi::Error::Success();
-  return ToError(kOp, gelu::LaunchFlat(problem, stream));
+  return ToError(kOp, gelu::Launch(problem, wants_bias ? &gradient : nullptr, stream));
 }
 
 auto Binding() {

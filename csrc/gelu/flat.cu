@@ -1,115 +1,56 @@
-// Either pass as one stream. Blocks take tiles of the flattened array, so accesses are 16 bytes
-// wide whatever the row length; only the bias, which the caches hold, has to follow the rows.
+// Either pass as one stream, with a chunk for each thread. That takes so few registers that a
+// multiprocessor fills with threads, which hides latency better than several chunks each.
 #include <algorithm>
 #include <cstdint>
 
 #include "gelu/divisor.h"
+#include "gelu/flat_pass.h"
 #include "gelu/gelu.h"
 #include "gelu/pass.h"
-#include "gpu/packed.h"
 #include "gpu/vendor.h"
 
 namespace halfops::gelu {
 namespace {
 
-// A thread takes one chunk. That needs so few registers that a multiprocessor fills with threads,
-// which hides latency better than several chunks each.
 constexpr int kThreads = 256;
-constexpr int kResidentBlocks = 6;
+constexpr int kResidentBlocks = 8;
 template <typename P>
 constexpr int kTile = kThreads * P::kWidth;
 
-// A longer row may push its bias out of the cache before the next row needs it, so that many rows
-// advance together.
+// A longer row may push its bias out of the cache before the next row needs it, so a band of such
+// rows advances together.
 constexpr int64_t kLongestCachedRow = 1 << 19;
-constexpr int64_t kMostRowsTogether = 64;
-
-// Runs of one length that tile the array: its rows, or its entries, whose rows share a bias.
-struct Runs {
-  Divisor length;
-  uint32_t starts;  // Bit i is set if a run starts i elements after another.
-
-  static Runs Of(int64_t length) {
-    uint32_t starts = 0;
-    for (int64_t i = 0; i < 32; i += length) starts |= 1U << i;
-    return {Divisor::Of(length), starts};
-  }
-
-  // Likewise, but counted from the element at `offset` in a run, whose own bit is clear.
-  HALFOPS_DEVICE uint32_t StartsAfter(int64_t offset) const {
-    return length.value - offset < 32 ? starts << (length.value - offset) : 0;
-  }
-};
+constexpr int64_t kMostRowsInBand = 64;
 
 template <typename P>
 struct FlatArguments {
-  P pass;
-  int64_t size;
-  int64_t chunked;  // The elements before this one are accessed as chunks.
-  Runs rows;
-  Runs entries;
-  Divisor rows_together;
-  Divisor tiles_per_row;
-  bool batched;
-  bool bias_aligned;  // Each chunk's bias is a chunk too.
+  FlatPass<P> flat;
+  SmallDivisor band_rows;
+  SmallDivisor row_tiles;
 };
 
-// The bias of kCount neighbours, the first of which is element `at`.
-template <int kCount, typename P>
-HALFOPS_DEVICE gpu::Chunk LoadBias(const FlatArguments<P>& args, int64_t at) {
-  using T = P::Element;
-  // Adding -0 changes nothing, not even the sign of a zero.
-  constexpr uint32_t kNone = sizeof(T) == 4 ? 0x80000000U : 0x80008000U;
-  if (args.pass.arrays.bias == nullptr) return {{kNone, kNone, kNone, kNone}};
-
-  const int64_t n = args.rows.length.value;
-  const int64_t column = args.rows.length.Divide(at).remainder;
-  const T* from = args.pass.arrays.bias + column;
-  uint32_t entry_starts = 0;
-  if (args.batched) {
-    const auto [entry, offset] = args.entries.length.Divide(at);
-    from += entry * n;
-    entry_starts = args.entries.StartsAfter(offset);
-  }
-  if (kCount > 1 && args.bias_aligned) {
-    return gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(from));
-  }
-  // A new row goes back to the start of the bias; a new entry's bias is the next in memory.
-  const uint32_t returns = args.rows.StartsAfter(column) & ~entry_starts;
-  T elements[P::kWidth] = {};
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if ((returns >> i & 1) != 0) from -= n;
-    elements[i] = from[i];
-  }
-  return gpu::Pack(elements);
-}
-
 template <typename P>
-HALFOPS_DEVICE int64_t TileIndex(const FlatArguments<P>& args) {
-  if (args.rows_together.value == 1) return gpu::BlockIndex();
-  const auto [rest, row] = args.rows_together.Divide(gpu::BlockIndex());
-  const auto [band, tile] = args.tiles_per_row.Divide(rest);
-  return (band * args.rows_together.value + row) * args.tiles_per_row.value + tile;
+HALFOPS_DEVICE uint32_t TileIndex(const FlatArguments<P>& args) {
+  if (args.band_rows.value == 1) return gpu::BlockIndex();
+  const auto [rest, row] = args.band_rows.Divide(gpu::BlockIndex());
+  const auto [band, tile] = args.row_tiles.Divide(rest);
+  return (band * args.band_rows.value + row) * args.row_tiles.value + tile;
 }
 
 template <typename P>
 HALFOPS_KERNEL(kThreads, kResidentBlocks)
 void GeluFlat(FlatArguments<P> args) {
-  const int64_t start = TileIndex(args) * kTile<P>;
-  if (const int64_t at = start + int64_t{gpu::ThreadIndex()} * P::kWidth; at < args.chunked) {
-    const Loaded<gpu::Chunk> loaded = args.pass.LoadChunk(at);
+  const FlatPass<P>& flat = args.flat;
+  const int64_t start = int64_t{TileIndex(args)} * kTile<P>;
+  if (const int64_t at = start + int64_t{gpu::ThreadIndex()} * P::kWidth; at < flat.chunked) {
     float unused[P::kWidth] = {};
-    args.pass.StoreChunk(at, loaded, LoadBias<P::kWidth>(args, at), unused);
+    flat.RunChunk(at, unused);
   }
-
-  // The array's last few elements, or all of a misaligned one.
-  if (start + kTile<P> <= args.chunked) return;
-  const int64_t end = std::min(start + kTile<P>, args.size);
+  if (start + kTile<P> <= flat.chunked) return;
+  const int64_t end = std::min(start + kTile<P>, flat.size);
 #pragma unroll 1
-  for (int64_t at = std::max(start, args.chunked) + gpu::ThreadIndex(); at < end; at += kThreads) {
-    const float bias = gpu::Unpack<typename P::Element>(LoadBias<1>(args, at), 0);
-    args.pass.StoreElement(at, args.pass.LoadElement(at), bias, true);
+  for (int64_t at = std::max(start, flat.chunked) + gpu::ThreadIndex(); at < end; at += kThreads) {
+    flat.RunElement(at);
   }
 }
 
@@ -117,24 +58,13 @@ void GeluFlat(FlatArguments<P> args) {
 
 Status LaunchFlat(const Problem& problem, gpu::Stream stream) {
   const auto launch = [&]<typename P>(P pass) {
-    const int64_t size = problem.batch * problem.rows * problem.n;
-    const int64_t tiles_per_row = CeilDiv(problem.n, kTile<P>);
     const bool long_bias = pass.arrays.bias != nullptr && problem.n > kLongestCachedRow;
-    const int64_t together = long_bias ? std::min(problem.rows, kMostRowsTogether) : 1;
-    const int64_t band = together > 1 ? together * tiles_per_row : 1;
-    const FlatArguments<P> arguments{
-        .pass = pass,
-        .size = size,
-        .chunked = AreChunkAligned(problem.arrays) ? size - size % P::kWidth : 0,
-        .rows = Runs::Of(problem.n),
-        .entries = Runs::Of(problem.rows * problem.n),
-        .rows_together = Divisor::Of(together),
-        .tiles_per_row = Divisor::Of(tiles_per_row),
-        .batched = problem.batch > 1,
-        .bias_aligned = IsBiasChunkAligned(problem),
-    };
-    const gpu::Grid grid{RoundUp(CeilDiv(size, kTile<P>), band), kThreads};
-    return gpu::Launch(GeluFlat<P>, grid, stream, arguments);
+    const int64_t band_rows = long_bias ? std::min(problem.rows, kMostRowsInBand) : 1;
+    const int64_t row_tiles = band_rows > 1 ? CeilDiv(problem.n, kTile<P>) : 1;
+    const FlatArguments<P> arguments{FlatPass<P>::Of(pass, problem), SmallDivisor::Of(band_rows),
+                                     SmallDivisor::Of(row_tiles)};
+    const int64_t blocks = RoundUp(CeilDiv(arguments.flat.size, kTile<P>), band_rows * row_tiles);
+    return gpu::Launch(GeluFlat<P>, {blocks, kThreads}, stream, arguments);
   };
   return problem.arrays.cotangent != nullptr ? WithPass<true>(problem, launch)
                                              : WithPass<false>(problem, launch);

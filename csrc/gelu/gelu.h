@@ -1,4 +1,5 @@
 // gelu(x + bias) * gate and its gradients. The bias is [batch, n]; all else is [batch, rows, n].
+// The rows that share a bias are an entry.
 #pragma once
 
 #include <cstdint>
@@ -36,10 +37,12 @@ struct BiasGradient {
   int64_t scratch_size;
 };
 
-// Either pass, without the bias gradient. No size may be zero.
-Status LaunchFlat(const Problem& problem, gpu::Stream stream);
+// `gradient` is null unless the bias gradient is wanted.
+Status Launch(const Problem& problem, const BiasGradient* gradient, gpu::Stream stream);
 
-// The backward pass with the bias gradient. Only `rows` may be zero.
+// The kernels that it chooses from. No size may be zero, except the rows of LaunchColumns.
+Status LaunchFlat(const Problem& problem, gpu::Stream stream);
 Status LaunchColumns(const Problem& problem, const BiasGradient& gradient, gpu::Stream stream);
+Status LaunchEntries(const Problem& problem, const BiasGradient& gradient, gpu::Stream stream);
 
 }  // namespace halfops::gelu

@@ -21,13 +21,13 @@ struct SumArguments {
   int64_t n;
   int across;
   int down;
-  Divisor tiles;
+  SmallDivisor tiles;
   Sums sums;
 };
 
 HALFOPS_KERNEL(kMostThreads, 1) void GeluSums(SumArguments args) {
   const auto [entry, tile] = args.tiles.Divide(gpu::BlockIndex());
-  const int64_t left = tile * args.across;
+  const int64_t left = int64_t{tile} * args.across;
   const auto width = static_cast<int>(std::min<int64_t>(args.across, args.n - left));
   const int down = gpu::ThreadIndex() / args.across;
   const int column = gpu::ThreadIndex() % args.across;
@@ -64,7 +64,7 @@ Status LaunchSums(const float* partial, int64_t batch, int64_t rows, int64_t n, 
   const int threads = RoundUp(across * down, gpu::kLanes);
   const int64_t tiles = CeilDiv(n, across);
   return gpu::Launch(GeluSums, {batch * tiles, threads, sizeof(float) * threads}, stream,
-                     SumArguments{partial, rows, n, across, down, Divisor::Of(tiles), sums});
+                     SumArguments{partial, rows, n, across, down, SmallDivisor::Of(tiles), sums});
 }
 
 }  // namespace halfops::gelu

@@ -20,6 +20,15 @@ struct Sums {
   }
 };
 
+// Stores a thread's floats side by side, from a chunk boundary on.
+template <int kCount>
+HALFOPS_DEVICE void StoreFloats(float* to, const float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    gpu::StorePacked(to + i, {values[i], values[i + 1], values[i + 2], values[i + 3]});
+  }
+}
+
 // The whole block adds the rows of a table in shared memory, which it has just written, and stores
 // the first `wanted` sums from `at` on.
 HALFOPS_DEVICE void StoreColumnSums(float* table, int rows, int columns, int wanted,

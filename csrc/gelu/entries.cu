@@ -1,0 +1,96 @@
+// The backward pass with the gradients of many biases, each shared by few elements. A block streams
+// several whole entries, keeps their gradients in shared memory, and adds each column there.
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <numeric>
+
+#include "gelu/divisor.h"
+#include "gelu/flat_pass.h"
+#include "gelu/gelu.h"
+#include "gelu/pass.h"
+#include "gelu/sums.h"
+#include "gpu/vendor.h"
+
+namespace halfops::gelu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kResidentBlocks = 6;
+constexpr int kUsualTile = 4096;  // Smaller tiles leave threads idle; larger ones cost occupancy.
+
+template <typename P>
+struct EntryArguments {
+  FlatPass<P> flat;
+  int64_t sum_count;
+  int tile;  // In elements: whole entries, and whole chunks.
+  int sums_per_tile;
+  int rows;
+  int team;  // The lanes that add one column, a power of two.
+  SmallDivisor n;
+  Sums sums;
+};
+
+template <typename P>
+HALFOPS_KERNEL(kThreads, kResidentBlocks)
+void GeluEntries(EntryArguments<P> args) {
+  const FlatPass<P>& flat = args.flat;
+  auto* table = static_cast<float*>(gpu::SharedMemory());
+  const int64_t start = int64_t{gpu::BlockIndex()} * args.tile;
+  const auto chunked = static_cast<int>(std::clamp<int64_t>(flat.chunked - start, 0, args.tile));
+  const auto size = static_cast<int>(std::min<int64_t>(flat.size - start, args.tile));
+#pragma unroll 1
+  for (int i = gpu::ThreadIndex() * P::kWidth; i < chunked; i += kThreads * P::kWidth) {
+    float results[P::kWidth] = {};
+    flat.RunChunk(start + i, results);
+    StoreFloats(table + i, results);
+  }
+#pragma unroll 1
+  for (int i = chunked + gpu::ThreadIndex(); i < size; i += kThreads) {
+    table[i] = flat.RunElement(start + i);
+  }
+  gpu::SyncBlock();
+
+  const int64_t first = int64_t{gpu::BlockIndex()} * args.sums_per_tile;
+  const auto count =
+      static_cast<int>(std::min<int64_t>(args.sum_count - first, args.sums_per_tile));
+  const int shift = gpu::TrailingZeros(args.team);
+  const int member = gpu::ThreadIndex() & (args.team - 1);
+#pragma unroll 1
+  for (int round = 0; round < count; round += kThreads >> shift) {
+    const int index = round + (gpu::ThreadIndex() >> shift);
+    const auto [entry, column] = args.n.Divide(index);
+    float sum = 0;
+    for (int row = member; index < count && row < args.rows; row += args.team) {
+      sum += table[(entry * args.rows + row) * args.n.value + column];
+    }
+    for (int mask = args.team / 2; mask > 0; mask /= 2) sum += gpu::ShuffleXor(sum, mask);
+    if (member == 0 && index < count) args.sums.Store(first + index, sum);
+  }
+}
+
+}  // namespace
+
+Status LaunchEntries(const Problem& problem, const BiasGradient& gradient, gpu::Stream stream) {
+  return WithPass<true>(problem, [&]<typename P>(P pass) {
+    const auto rows = static_cast<int>(problem.rows);
+    const auto n = static_cast<int>(problem.n);
+    const int fewest = P::kWidth / std::gcd(rows * n, P::kWidth);
+    const int entries = fewest * std::max(1, kUsualTile / (fewest * rows * n));
+    const int team = std::clamp(kThreads / (entries * n), 1, gpu::kLanes);
+    const EntryArguments<P> arguments{
+        .flat = FlatPass<P>::Of(pass, problem),
+        .sum_count = problem.batch * n,
+        .tile = entries * rows * n,
+        .sums_per_tile = entries * n,
+        .rows = rows,
+        .team = static_cast<int>(std::bit_floor(static_cast<unsigned>(team))),
+        .n = SmallDivisor::Of(n),
+        .sums = {gradient.sums, gradient.dtype},
+    };
+    const gpu::Grid grid{CeilDiv(problem.batch, entries), kThreads, sizeof(float) * arguments.tile};
+    return gpu::Launch(GeluEntries<P>, grid, stream, arguments);
+  });
+}
+
+}  // namespace halfops::gelu

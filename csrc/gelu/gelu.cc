@@ -1,0 +1,30 @@
+// Which kernel runs for which problem.
+#include "gelu/gelu.h"
+
+#include <cstdint>
+
+#include "gpu/types.h"
+
+namespace halfops::gelu {
+namespace {
+
+// Above these sizes an entry keeps a block of columns.cu busy, sooner if it is whole chunks.
+// entries.cu may need shared memory for 8 of them.
+constexpr int64_t kLargestSmallEntry = 1536;
+constexpr int64_t kLargestSmallAlignedEntry = 511;
+
+}  // namespace
+
+Status Launch(const Problem& problem, const BiasGradient* gradient, gpu::Stream stream) {
+  if (problem.batch * problem.n == 0) return {};
+  const int64_t entry = problem.rows * problem.n;
+  if (gradient == nullptr) return entry == 0 ? Status() : LaunchFlat(problem, stream);
+
+  const bool aligned = entry * SizeOf(problem.dtype) % sizeof(gpu::Chunk) == 0;
+  const bool small =
+      entry > 0 && entry <= (aligned ? kLargestSmallAlignedEntry : kLargestSmallEntry);
+  return small && problem.batch > 1 ? LaunchEntries(problem, *gradient, stream)
+                                    : LaunchColumns(problem, *gradient, stream);
+}
+
+}  // namespace halfops::gelu
