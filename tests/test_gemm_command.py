@@ -1,19 +1,27 @@
 """`python -m jax_halfops gemm`."""
 
-import argparse
 import json
+import subprocess
+import sys
 
 import pytest
 
 from jax_halfops import _dot_paths, _dot_types, _gemm_command, _gemm_trial, _native
+from jax_halfops.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*never sums in float16")
 
 
 def gemm(flags):
-    parser = argparse.ArgumentParser()
-    _gemm_command.add_arguments(parser)
-    return _gemm_command.run(parser.parse_args(f"-m 24 -n 16 -k 40 {flags}".split()))
+    return main(f"gemm -m 24 -n 16 -k 40 {flags}".split())
+
+
+def test_it_runs_from_a_shell():
+    command = [sys.executable, "-m", "jax_halfops", "gemm", "-m", "5", "-n", "7", "-k", "9"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    heading, _, row = done.stdout.splitlines()
+    assert heading.startswith("1 x (m=5, n=7, k=9)")
+    assert row.split()[:4] + row.split()[-1:] == ["float16", "float32", "float16", "NN", "ok"]
 
 
 def test_it_reports_the_path_and_the_errors(implementation, capsys):
