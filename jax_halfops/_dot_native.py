@@ -104,12 +104,41 @@ def padded(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     return _resize(blas(a, b, *c, spec=spec), m, n)
 
 
-def staggered(a: jax.Array, b: jax.Array, *, spec: Spec) -> jax.Array:
-    """BLAS straight into a wide result with misaligned rows, as csrc/dot/stagger.cc explains."""
-    n, period = spec.sizes(a, b)[1], _dot_paths.STAGGER_PERIOD
+def _stagger(a: jax.Array, b: jax.Array, spec: Spec) -> jax.Array:
+    """A product without the ends of its misaligned rows, as csrc/dot/stagger.cc explains."""
+    period = np.int64(_dot_paths.STAGGER_PERIOD)
+    return _call_blas("jax_halfops_staggered_dot_v1", a, b, spec=spec, period=period)
+
+
+def _left_out(width: int) -> int:
+    """How many columns `_stagger` leaves out of each row, at its two ends together."""
+    period = _dot_paths.STAGGER_PERIOD
+    return width - (width - (period - 1) * (-width % period)) // period * period
+
+
+def staggered_n(a: jax.Array, b: jax.Array, *, spec: Spec) -> jax.Array:
+    """BLAS straight into a wide result with misaligned rows."""
+    n = spec.sizes(a, b)[1]
     b, spec = b if spec.transpose_b else b.mT, spec._replace(transpose_b=True)
-    d = _call_blas("jax_halfops_staggered_dot_v1", a, b, spec=spec, period=np.int64(period))
-    edge = period * (-n % period + 1)
+    d = _stagger(a, b, spec)
+    edge = _left_out(n) + -n % _dot_paths.STAGGER_PERIOD
     edges = blas(a, jnp.concatenate([b[:, :edge], b[:, n - edge :]], axis=1), spec=spec)
     d = lax.dynamic_update_slice_in_dim(d, edges[..., :edge], 0, axis=2)
     return lax.dynamic_update_slice_in_dim(d, edges[..., edge:], n - edge, axis=2)
+
+
+def staggered_k(a: jax.Array, b: jax.Array, *, spec: Spec) -> jax.Array:
+    """BLAS straight from a wide `a` with misaligned rows."""
+    k = spec.sizes(a, b)[2]
+    b = b.mT if spec.transpose_b else b
+    wide = spec._replace(dtype=np.dtype(np.float32), transpose_b=False, half_sums=False)
+    edge = _left_out(k)
+
+    # A row's last columns, zeros and first columns are again a staggered product, and it takes
+    # just the terms that the main one leaves out.
+    def ends(x: jax.Array, axis: int) -> jax.Array:
+        last, first = (lax.slice_in_dim(x, i, i + edge, axis=axis) for i in (k - edge, 0))
+        gap = lax.slice_in_dim(jnp.zeros_like(x), 0, -k % _dot_paths.STAGGER_PERIOD, axis=axis)
+        return jnp.concatenate([last, gap, first], axis)
+
+    return (_stagger(a, b, wide) + _stagger(ends(a, 2), ends(b, 1), wide)).astype(spec.dtype)

@@ -9,7 +9,7 @@ from jax_halfops._dot_layout import Spec
 
 SMALL_TARGET = "jax_halfops_small_dot_v1"
 
-Path = Literal["small", "staggered", "padded", "blas", "xla"]
+Path = Literal["small", "staggered_n", "staggered_k", "padded", "blas", "xla"]
 
 # BLAS's fast kernels need rows that are multiples of this many bytes.
 ALIGNMENT = 16
@@ -39,13 +39,14 @@ class Problem(NamedTuple):
             if columns * x.dtype.itemsize % ALIGNMENT:
                 ragged += count * rows * columns * x.dtype.itemsize
         m, n, k = spec.sizes(a, b)
-        can_stagger = (
-            (result.shape[0], m % STAGGER_PERIOD, k * a.dtype.itemsize % ALIGNMENT) == (1, 0, 0)
-            and not (c or spec.transpose_a or jax.export.is_symbolic_dim(n))
-            and n >= 8 * STAGGER_PERIOD**2  # Its edges are computed apart.
+        can_stagger = (result.shape[0], m % STAGGER_PERIOD) == (1, 0) and not (
+            c or spec.transpose_a or any(map(jax.export.is_symbolic_dim, (n, k)))
         )
         sizes = map(_estimate, (result.shape[0], m, n, k))
         return cls(*sizes, itemsize=a.dtype.itemsize, ragged=ragged, can_stagger=can_stagger)
+
+    def is_aligned(self, width: int) -> bool:
+        return width * self.itemsize % ALIGNMENT == 0
 
     @property
     def flops(self) -> int:
@@ -67,8 +68,11 @@ def choose_path(p: Problem, *, allow_xla: bool) -> Path:
     if p.itemsize == 2 and p.fits_shared_memory and (p.ragged or p.n * p.k <= 64 * 64):
         return "small"
     # Staggering saves a copy of the result, but takes five launches and shortens m.
-    if p.ragged and p.can_stagger and p.m >= 128 * STAGGER_PERIOD and p.m * p.n > 5e7:
-        return "staggered"
+    if p.ragged and p.can_stagger and p.m >= 128 * STAGGER_PERIOD:
+        if p.is_aligned(p.k) and p.n >= 8 * STAGGER_PERIOD**2 and p.m * p.n > 5e7:
+            return "staggered_n"
+        if p.is_aligned(p.n) and p.k >= max(8 * STAGGER_PERIOD**2, 8 * p.n) and p.m * p.k > 5e7:
+            return "staggered_k"
     # Misaligned kernels lose about a microsecond in 3e8 flops. A copy takes one for 1.5 MB, and
     # starting the copies takes six.
     if p.ragged and p.flops / 3e8 > p.ragged / 1.5e6 + 6:

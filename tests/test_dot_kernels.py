@@ -86,7 +86,20 @@ def test_every_path_takes_any_options(path, data):
     ("n", "transpose_b", "result"), [(513, False, F16), (522, True, F16), (527, True, F32)]
 )
 def test_a_staggered_product_covers_every_column(n, transpose_b, result):
-    check("staggered", (1, 1), 48, n, 24, (False, transpose_b), result=result)
+    check("staggered_n", (1, 1), 48, n, 24, (False, transpose_b), result=result)
+
+
+@pytest.mark.parametrize(
+    ("k", "transpose_b", "dtype"), [(513, False, F16), (522, True, BF16), (527, False, F32)]
+)
+def test_a_staggered_sum_takes_every_term_once(k, transpose_b, dtype):
+    check("staggered_k", (1, 1), 48, 24, k, (False, transpose_b), dtype)
+
+
+def test_a_staggered_sum_turns_no_infinity_into_nan():
+    a, b = np.ones((1, 32, 513), F16), np.ones((1, 513, 8), F16)
+    b[0, [0, 100, 256, 400, 512], range(5)] = np.inf
+    assert_equal(run("staggered_k", a, b, dtype=F16), product(a, b))
 
 
 @pytest.mark.parametrize("transposes", TRANSPOSES)

@@ -11,8 +11,9 @@ namespace halfops::dot {
 // of op(a) and of d must fit in shared memory. Defined where HALFOPS_HAS_MMA is 1.
 Status MultiplySmall(const gpu::Gemm& gemm, gpu::Stream stream);
 
-// Rewrites one product, with b transposed, as a batch whose results are aligned to `period`
-// elements. It leaves out fewer than period * (-n mod period + 1) columns at each end of a row.
+// Rewrites one product as a batch whose rows are aligned to `period` elements: those of d if b is
+// transposed, else those of a. With s = -width mod period, row r keeps only the columns from
+// (r mod period) * s on, and of those the most whole periods that every row has.
 Status Stagger(gpu::Gemm& gemm, int64_t period);
 
 struct Extent {
