@@ -1,0 +1,83 @@
+"""Times the examples and tiny calls by the wall clock, with and without us, on any device."""
+
+import argparse
+import datetime
+import functools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_halfops
+from benchmarks import programs
+
+_FEWEST_RUNS = 3
+
+
+def warm_up(program: programs.Program) -> tuple[list[Callable[[], Any]], bool]:
+    """Our version and the stock one, compiled, and whether their results agree."""
+    inputs = program.inputs()
+    calls = [functools.partial(each, *inputs) for each in (program.ours, program.stock)]
+    with ThreadPoolExecutor() as pool:
+        ours, stock = pool.map(lambda call: np.array(call(), np.float64), calls)
+    return calls, bool(np.linalg.norm(ours - stock) <= program.tolerance * np.linalg.norm(stock))
+
+
+def median_us(calls: list[Callable[[], Any]], seconds: float) -> list[float]:
+    """The calls take turns, so that a drift in the machine's speed reaches them alike."""
+    times, deadline = [[] for _ in calls], time.perf_counter() + seconds
+    while len(times[0]) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        for call, own in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            own.append(time.perf_counter() - start)
+    return [1e6 * statistics.median(each) for each in times]
+
+
+def main(argv: list[str] | None = None) -> str | None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.wall_clock", description=__doc__)
+    parser.add_argument("words", nargs="*", help="time only the cases whose names hold one")
+    parser.add_argument("--seconds", type=float, default=0.3, help="spent on timing each case")
+    parser.add_argument("--output", type=Path, default=Path("wall_clock.json"))
+    arguments = parser.parse_args(argv)
+    known = [*programs.examples(), *programs.tiny_calls()]
+    chosen = [each for each in known if any(word in each.name for word in arguments.words or [""])]
+    if not chosen:
+        return "\n".join(["no case matches; the cases are:", *(each.name for each in known)])
+
+    environment = {
+        "date": datetime.date.today().isoformat(),
+        "device": jax.devices()[0].device_kind,
+        "jax_halfops": jax_halfops.__version__,
+        "jax": jax.__version__,
+    }
+    print(environment, "times in microseconds", sep="\n", flush=True)
+    with ThreadPoolExecutor() as pool:
+        prepared = list(pool.map(warm_up, chosen))
+    results, wrong = [], []
+    for program, (calls, agree) in zip(chosen, prepared, strict=True):
+        if not agree:
+            wrong.append(program.name)
+            continue
+        ours, stock = median_us(calls, arguments.seconds)
+        print(
+            f"{program.name:<48} ours {ours:9.1f}  jax {stock:9.1f}  ratio {ours / stock:.3f}  "
+            f"bar {program.bar:g}" + " MISSED" * (ours > program.bar * stock),
+            flush=True,
+        )
+        us = {"ours": round(ours, 1), "jax": round(stock, 1)}
+        results.append({"case": program.name, "us": us, "bar_ratio": program.bar})
+    report = {"environment": environment, "results": results}
+    arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    return f"results differ from stock JAX's: {'; '.join(wrong)}" if wrong else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""Finds the passages of text files that answer a question, with all-MiniLM-L6-v2 in float16.
+
+python examples/search.py "how do I install it for an AMD card?" [FILE ...]
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import jax_halfops as ho
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FILES = ["model.safetensors", "tokenizer.json"]
+LAYERS, HEADS, MOST_TOKENS, BATCH = 6, 12, 256, 32
+PARAGRAPH = re.compile(r"\S.*(\n[^\S\n]*\S.*)*")
+# About as much as the model reads, up to the end of a line if possible, or else of a word.
+PIECE = re.compile(r"\S(.{,600}$|.{,600}\s|.{,600})", re.DOTALL | re.MULTILINE)
+
+Weights = dict[str, jax.Array]
+
+
+def load(model: str = MODEL) -> tuple[Weights, Tokenizer]:
+    """From a folder, or else from the Hugging Face hub."""
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
+    tensors, tokenizer = load_file(folder / FILES[0]), Tokenizer.from_file(str(folder / FILES[1]))
+    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.enable_padding(pad_to_multiple_of=64)  # Few lengths mean few compilations.
+    return jax.device_put({name: x.astype(np.float16) for name, x in tensors.items()}), tokenizer
+
+
+@jax.jit
+def encode(weights: Weights, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    """BERT, then the mean over tokens: unit vectors `[batch, width]` from `[batch, length]`."""
+
+    def linear(name: str, x: jax.Array) -> jax.Array:
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"][None, None]
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        x = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-12).astype(x.dtype)
+        return x * weights[f"{name}.weight"][None, None] + weights[f"{name}.bias"][None, None]
+
+    def attention(name: str, x: jax.Array) -> jax.Array:
+        q, k, v = (
+            linear(f"{name}.{part}", x).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2)
+            for part in ("query", "key", "value")
+        )
+        scores = ho.batched_dot(q, k, transpose_b=True, alpha=q.shape[-1] ** -0.5)
+        shares = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf))
+        return ho.batched_dot(shares, v).swapaxes(1, 2).reshape(x.shape)
+
+    def mlp(name: str, x: jax.Array) -> jax.Array:
+        product = x @ weights[f"{name}.weight"].T
+        return ho.fast_gelu(product, weights[f"{name}.bias"], approximate=False)
+
+    x = weights["embeddings.word_embeddings.weight"][tokens]
+    x += weights["embeddings.position_embeddings.weight"][None, : tokens.shape[1]]
+    x += weights["embeddings.token_type_embeddings.weight"][None, :1]
+    x = norm("embeddings.LayerNorm", x)
+    for layer in (f"encoder.layer.{i}" for i in range(LAYERS)):
+        x += linear(f"{layer}.attention.output.dense", attention(f"{layer}.attention.self", x))
+        x = norm(f"{layer}.attention.output.LayerNorm", x)
+        x += linear(f"{layer}.output.dense", mlp(f"{layer}.intermediate.dense", x))
+        x = norm(f"{layer}.output.LayerNorm", x)
+    total = x.sum(1, jnp.float32, where=mask[..., None])
+    return (total / jnp.linalg.norm(total, axis=-1, keepdims=True)).astype(x.dtype)
+
+
+def embed(weights: Weights, tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
+    """A unit vector for each text. Texts of like length share a batch, which saves padding."""
+    order, vectors = np.argsort([len(text) for text in texts]), []
+    for start in range(0, len(texts), BATCH):
+        rows = tokenizer.encode_batch([texts[i] for i in order[start : start + BATCH]])
+        tokens, mask = np.array([(row.ids, row.attention_mask) for row in rows]).swapaxes(0, 1)
+        vectors.append(encode(weights, tokens, mask == 1))
+    return np.concatenate(vectors)[np.argsort(order)]
+
+
+def nearest(queries: jax.Array, index: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """For each query, the cosines and positions of the k closest rows of the index."""
+    return ho.top_k(queries @ index.T, min(k, len(index)))
+
+
+def passages(path: Path) -> list[tuple[str, str]]:
+    """The file's paragraphs, with long ones cut up, each after its place as `file:line`."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    found, line, start = [], 1, 0
+    for paragraph in PARAGRAPH.finditer(text):
+        for piece in PIECE.finditer(text, *paragraph.span()):
+            line, start = line + text.count("\n", start, piece.start()), piece.start()
+            found.append((f"{path}:{line}", piece[0].rstrip()))
+    return found
+
+
+def main(argv: list[str] | None = None) -> None:
+    docs = sorted((Path(__file__).resolve().parents[1] / "docs").glob("*.md"))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("question")
+    parser.add_argument("files", nargs="*", type=Path, default=docs, help="default: docs/*.md")
+    parser.add_argument("-k", type=int, default=3, help="how many passages to show")
+    parser.add_argument("--model", default=MODEL, help=f"a folder that holds {' and '.join(FILES)}")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.k < 1:
+        parser.error("-k must be at least 1")
+    try:
+        found = [each for path in arguments.files for each in passages(path)]
+        if not found:
+            parser.error("the files hold no text")
+        weights, tokenizer = load(arguments.model)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    vectors = jnp.asarray(embed(weights, tokenizer, [arguments.question, *(x for _, x in found)]))
+    cosines, rows = nearest(vectors[:1], vectors[1:], arguments.k)
+    for cosine, row in zip(cosines[0].tolist(), rows[0].tolist(), strict=True):
+        print(f"{cosine:.2f}  {found[row][0]}\n{found[row][1]}\n")
+
+
+if __name__ == "__main__":
+    main()
