@@ -3,8 +3,6 @@
 import dataclasses
 import logging
 import platform
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +12,7 @@ import jaxlib
 import numpy as np
 
 import jax_halfops as ho
-from jax_halfops import _native
+from jax_halfops import _native, _wall_time
 
 _CHECKED = 2  # Batch entries, from each end, that NumPy repeats in float64.
 
@@ -80,19 +78,6 @@ def _trials(batch: int) -> Iterator[_Trial]:
     )
 
 
-def _microseconds(function: Callable[..., Any], inputs: Any, calls: int) -> float:
-    """Wall time for each call of a queued burst; the median of three bursts."""
-    result = jax.block_until_ready(function(*inputs))
-    bursts = []
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = function(*inputs)
-        jax.block_until_ready(result)
-        bursts.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(bursts) / calls
-
-
 class _OneLine(logging.Filter):
     """Shortens the traceback that JAX logs when its GPU plugin finds no GPU."""
 
@@ -115,7 +100,6 @@ def run() -> int:
     print(f"implementation: XLA, because {obstacle}" if obstacle else "implementation: native")
 
     on_gpu = device.platform == "gpu"
-    calls = 20 if on_gpu else 1
     print(f"\n{'wall time for each call, in microseconds':<48}{'result':<8}{'ours':>10}{'JAX':>10}")
     wrong = 0
     for trial in _trials(batch=64 if on_gpu else 4):
@@ -125,7 +109,7 @@ def run() -> int:
             jax.tree.map(lambda y, rows=rows: np.asarray(y)[rows], ours(*inputs)), rows
         )
         wrong += not right
-        times = [_microseconds(each, inputs, calls) for each in (ours, jax.jit(trial.stock))]
+        times = [_wall_time.microseconds(each, inputs) for each in (ours, jax.jit(trial.stock))]
         verdict = "ok" if right else "WRONG"
         print(f"{trial.name:<48}{verdict:<8}{times[0]:>10.0f}{times[1]:>10.0f}", flush=True)
     return int(wrong > 0)

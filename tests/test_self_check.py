@@ -31,7 +31,7 @@ def test_it_names_the_implementation_and_passes_each_op():
 def test_a_wrong_result_makes_it_fail(op, spoil, monkeypatch, capsys):
     real = getattr(ho, op)
     monkeypatch.setattr(ho, op, lambda *args, **kwargs: spoil(real(*args, **kwargs)))
-    monkeypatch.setattr("jax_halfops._self_check._microseconds", lambda *_: 0)
+    monkeypatch.setattr("jax_halfops._wall_time.microseconds", lambda *_: 0)
     assert main([]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "WRONG" in line] == [op]
