@@ -4,15 +4,16 @@ import argparse
 import datetime
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -26,11 +27,17 @@ from benchmarks.case import Case
 PEERS = ("default", "jax", "others", "torch")
 
 
-def all_cases() -> Iterator[tuple[str, Case]]:
+class Entry(NamedTuple):
+    op: str
+    suite: str
+    case: Case
+
+
+def all_cases() -> Iterator[Entry]:
     """Each `*_cases.py` has `SUITES`, which maps a suite's name to a function that yields cases."""
     for path in sorted(Path(__file__).parent.glob("*_cases.py")):
         for suite, cases in importlib.import_module(f"benchmarks.{path.stem}").SUITES.items():
-            yield from ((suite, case) for case in cases())
+            yield from (Entry(path.stem.removesuffix("_cases"), suite, case) for case in cases())
 
 
 def time_torch(case: Case, sets: timing.InputSets) -> float:
@@ -74,6 +81,7 @@ def measure(
         "case": case.name,
         "floor_us": round(case.traffic_bytes / copy_rate, 2),
         "bar_us": case.bar_us,
+        **({"varies": case.varies} if case.varies else {}),
         "us": {name: round(time, 2) for name, time in us.items()},
         "launches_us": [round(time, 2) for _, time in timings["native"].kernels],
         "scratch_bytes": compiled["native"].memory_analysis().temp_size_in_bytes,
@@ -89,15 +97,15 @@ def summary(result: dict[str, Any]) -> str:
     return "  ".join([*parts, f"launches {result['launches_us']}"])
 
 
-def environment(peers: list[str], copy_rate: float) -> dict[str, Any]:
+def environment(copy_rate: float) -> dict[str, Any]:
     device = jax.devices()[0]
-    packages = ["jax", "jaxlib", *(["torch"] if "torch" in peers else [])]
+    packages = [name for name in ("jax", "jaxlib", "torch") if importlib.util.find_spec(name)]
     return {
         "date": datetime.date.today().isoformat(),
         "device": device.device_kind,
         "platform": " ".join(device.client.platform_version.split()),
         "jax_halfops": jax_halfops.__version__,
-        **{name: importlib.import_module(name).__version__ for name in packages},
+        **{name: importlib.metadata.version(name) for name in packages},
         "copy_tb_per_s": round(copy_rate / 1e6, 3),
     }
 
@@ -121,6 +129,9 @@ def parse_arguments(suites: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--list", action="store_true", help="print the cases and stop")
     parser.add_argument("--output", type=Path, default=Path("results.json"))
+    parser.add_argument(
+        "--update", action="store_true", help="keep the other cases that the output already holds"
+    )
     arguments = parser.parse_args()
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -131,35 +142,46 @@ def parse_arguments(suites: list[str]) -> argparse.Namespace:
     return arguments
 
 
+def save(path: Path, machine: dict[str, Any], results: Iterable[dict[str, Any]]) -> None:
+    """JSON with a case to a line, which keeps diffs readable."""
+    lines = ",\n".join(map(json.dumps, results))
+    path.write_text(
+        f'{{"environment": {json.dumps(machine)}, "results": [\n{lines}\n]}}\n', "utf-8"
+    )
+
+
 def main() -> str | None:
     known = list(all_cases())
-    arguments = parse_arguments(sorted({suite for suite, _ in known}))
-    cases = [
-        (s, case) for s, case in known if s in arguments.suites and arguments.selects(case.name)
-    ]
+    arguments = parse_arguments(sorted({each.suite for each in known}))
+    cases = [x for x in known if x.suite in arguments.suites and arguments.selects(x.case.name)]
     if not cases:
         return "no case matches; --list without a pattern shows them"
     if arguments.list:
-        print(*(case.name for _, case in cases), sep="\n")
+        print(*(each.case.name for each in cases), sep="\n")
         return None
     if jax.default_backend() != "gpu":
         return "the benchmarks need an NVIDIA GPU; `python -m jax_halfops` times any device"
 
     copy_rate = timing.copy_rate()
-    report = {"environment": environment(arguments.peers, copy_rate), "results": []}
-    print(report["environment"], "times in microseconds", sep="\n")
+    machine, results = environment(copy_rate), {}
+    if arguments.update and arguments.output.exists():
+        earlier = json.loads(arguments.output.read_bytes())
+        if (device := earlier["environment"]["device"]) != machine["device"]:
+            return f"{arguments.output} holds times from another GPU ({device}); leave out --update"
+        results = {(each["suite"], each["case"]): each for each in earlier["results"]}
+    print(machine, "times in microseconds", sep="\n")
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        prepared = list(pool.map(lambda each: prepare(each[1], arguments.peers), cases))
+        prepared = list(pool.map(lambda each: prepare(each.case, arguments.peers), cases))
     wrong = []
-    for (suite, case), compiled in zip(cases, prepared, strict=True):
+    for (op, suite, case), compiled in zip(cases, prepared, strict=True):
         if isinstance(compiled, AssertionError):
             wrong.append(case.name)
             print(f"{case.name}: WRONG RESULT {compiled}", flush=True)
             continue
         result = measure(case, compiled, arguments.peers, copy_rate)
         print(summary(result), flush=True)
-        report["results"].append({"suite": suite, **result})
-        arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        results[suite, case.name] = {"op": op, "suite": suite, **result}
+        save(arguments.output, machine, results.values())
     return f"wrong results: {', '.join(wrong)}" if wrong else None
 
 

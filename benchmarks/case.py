@@ -28,3 +28,5 @@ class Case:
     # Takes the `torch` module and the inputs as tensors.
     torch: Callable[..., Any] | None = None
     bar_us: float | None = None
+    # For a variation on another case: what varies, and that case's name.
+    varies: tuple[str, str] | None = None

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -119,7 +120,8 @@ def data() -> Iterator[Case]:
     for name, *shape in _headline():
         for number, family in enumerate(FAMILIES, 1):
             bar_us = HARD_DATA_ALLOWANCE * BARS_US[name]
-            yield _case(f"{name} {family}", *shape, family=number, bar_us=bar_us)
+            case = _case(f"{name} {family}", *shape, family=number, bar_us=bar_us)
+            yield replace(case, varies=(f"{family} data", name))
 
 
 def _point(dtype: str, rows: int, n: int, k: int, note: str = "", **options: Any) -> Case:
@@ -130,8 +132,9 @@ def _gradient(rows: int, n: int, k: int) -> Case:
     """The backward pass alone, from the indices that a forward pass saved."""
     forward = _point("bfloat16", rows, n, k)
 
-    def inputs(key: jax.Array) -> list[Any]:
-        (x,) = forward.inputs(key)
+    @functools.cache  # A compiled function takes only the very pullbacks that it was traced with.
+    def saved() -> list[Any]:
+        (x,) = forward.inputs(jax.random.key(0))
         pairs = [jax.vjp(lambda x, f=f: f(x, k)[0], x) for f in (ho.top_k, lax.top_k)]
         return [pairs[0][0], *(pullback for _, pullback in pairs)]
 
@@ -140,7 +143,7 @@ def _gradient(rows: int, n: int, k: int) -> Case:
 
     return Case(
         name=f"{forward.name} backward",
-        inputs=inputs,
+        inputs=lambda _key: saved(),
         ours=lambda cotangent, ours, _stock, implementation: ours(cotangent),
         check=check,
         traffic_bytes=forward.traffic_bytes,
@@ -151,34 +154,51 @@ def _gradient(rows: int, n: int, k: int) -> Case:
 def sweep() -> Iterator[Case]:
     for dtype in ("bfloat16", "float32"):
         for n in (8, 60, 500, 3000, 8192, 32768, 50257, 1_000_003):
-            for rows in (1, 2**25 // n):
+            for rows in (1, *[5] * (n > 50_000), 2**25 // n):
                 for k in sorted({k for k in (1, 7, 101, n // 5, 3 * n // 4, n) if 0 < k <= n}):
                     yield _point(dtype, rows, n, k)
 
 
+def _varied(plain: Case, **variations: list[Case]) -> Iterator[Case]:
+    yield plain
+    for what, cases in variations.items():
+        yield from (replace(each, varies=(what.replace("_", " "), plain.name)) for each in cases)
+
+
 def variants() -> Iterator[Case]:
-    """Cases to read against their neighbours in the list."""
     for rows, n, k in [
         (65536, 64, 8),
+        (65536, 128, 4),
         (65536, 256, 8),
+        (65536, 512, 16),
         (65536, 1024, 32),
         (16384, 2048, 100),
         (16384, 4096, 64),
+        (8192, 8192, 64),
+        (8192, 16384, 128),
         (4096, 32768, 32),
         (4096, 32768, 2048),
         (64, 131072, 50),
         (1, 262144, 64),
     ]:
-        yield _point("bfloat16", rows, n, k)
-        yield _point("bfloat16", rows, n - 1, k)
-        yield _point("bfloat16", rows, n + 1, k)
-        yield _point("float16", rows, n, k)
-        yield _point("bfloat16", rows, n, k, "smallest", largest=False)
-    yield _point("bfloat16", 4096, 32768, 32, "axis=0", axis=0)
-    yield _point("bfloat16", 1024, 131072, 64)
-    yield _point("bfloat16", 1024, 131072, 64, "quarter full", length=131072 // 4)
-    for rows, n in [(1024, 32768), (10240, 32768), (1024, 327680), (1, 2**25), (1, 10 * 2**25)]:
-        yield _point("bfloat16", rows, n, 100)
+        for dtype in ("bfloat16", "float32"):
+            odd = [_point(dtype, rows, length, k) for length in (n - 1, n + 1)]
+            yield from _varied(
+                _point(dtype, rows, n, k),
+                row_length_off_by_one=odd,
+                smallest=[_point(dtype, rows, n, k, "smallest", largest=False)],
+                float16=[_point("float16", rows, n, k)] if dtype == "bfloat16" else [],
+            )
+    half = functools.partial(_point, "bfloat16")
+    yield from _varied(half(4096, 16384, 32), first_axis=[half(4096, 16384, 32, "axis=0", axis=0)])
+    quarter = half(1024, 131072, 64, "quarter full", length=131072 // 4)
+    yield from _varied(half(1024, 131072, 64), rows_a_quarter_full=[quarter])
+    yield from _varied(
+        half(1024, 32768, 100),
+        ten_times_the_rows=[half(10240, 32768, 100)],
+        ten_times_the_row=[half(1024, 327680, 100)],
+    )
+    yield from _varied(half(1, 2**25, 100), ten_times_the_row=[half(1, 10 * 2**25, 100)])
     yield _gradient(4096, 32768, 32)
 
 
