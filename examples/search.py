@@ -5,6 +5,7 @@ python examples/search.py "how do I install it for an AMD card?" [FILE ...]
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 import jax
@@ -126,4 +127,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # Not every terminal can show every letter.
     main()
