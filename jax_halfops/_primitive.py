@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -81,8 +82,15 @@ def define(
         return jax.jit(functools.partial(primitive.bind, **params))
 
     def run_eagerly(*operands: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(**params)(*operands)
+        # Left to itself, `jit` would hunt for the source of a NaN by calling this again, for ever.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = compiled(**params)(*operands)
+        for kind, is_invalid in [("nan", jnp.isnan), ("inf", jnp.isinf)]:
+            if getattr(jax.config, f"jax_debug_{kind}s") and any(
+                is_invalid(x).any() for x in jax.tree.leaves(results)
+            ):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {op}")
+        return results
 
     def batch_if_mapped(_axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
         if any(dim is not None for dim in dims):
