@@ -41,6 +41,13 @@ def _as_float32(keys: jax.Array) -> jax.Array:
     return keys.astype(jnp.float32) if keys.dtype.itemsize < 4 else keys
 
 
+def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """XLA takes from a sharded row by adding zeros, so floats go as bits: -0 must stay -0."""
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1:
+        return _take(x.view(f"uint{8 * x.dtype.itemsize}"), indices).view(x.dtype)
+    return jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
+
+
 def top_k(
     operand: jax.Array, lengths: jax.Array | None = None, *, k: int, largest: bool
 ) -> list[jax.Array]:
@@ -55,7 +62,7 @@ def top_k(
         cpu=lambda keys: lax.top_k(_as_float32(keys), k)[1],
         default=lambda keys: lax.top_k(keys, k)[1],
     )
-    values = jnp.take_along_axis(operand, indices, -1, mode="promise_in_bounds")
+    values = _take(operand, indices)
     if lengths is not None:
         shown = indices < lengths[..., None]
         values = jnp.where(shown, values, _worst(operand.dtype, largest))
