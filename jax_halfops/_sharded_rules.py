@@ -59,6 +59,12 @@ class ExplicitAxes:
     def apply(self, *operands: jax.Array, **params: Any) -> Any:
         """The primitive, as a JAX function that binds it on shards."""
         split = self._split(*map(jax.typeof, operands), **params)
+        if any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape):
+            # JAX cannot fill in symbolic sizes inside a `shard_map`, so XLA must divide the op.
+            bind = functools.partial(self._primitive.bind, **params)
+            wanted = self._unlisted(list(map(split.sharding, split.labels.results)))
+            with jax.sharding.use_abstract_mesh(split.mesh):
+                return jax.sharding.auto_axes(bind, out_sharding=wanted)(*operands)
         with jax.disable_jit(False):  # Only under `jit` does `shard_map` take a type's mesh.
             results = jax.jit(functools.partial(self._sharded, split, **params))(*operands)
         return self._unlisted(results)

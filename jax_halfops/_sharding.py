@@ -59,6 +59,9 @@ class Split(NamedTuple):
         operands = tuple(self.place(*operands))
         if not self.axes:
             return function(*operands)
+        if self.mesh.manual_axes:
+            # One `shard_map` inside another can save only its operands for the backward pass.
+            function = jax.checkpoint(function)
         return jax.shard_map(
             function,
             mesh=self.mesh,

@@ -52,6 +52,8 @@ def partitioned(
     def select(operand: jax.Array, *lengths: jax.Array, k: int) -> list[jax.Array]:
         return _by_rows_p.bind(operand, *(x[..., None] for x in lengths), k=k, largest=largest)[:2]
 
+    if any(map(jax.export.is_symbolic_dim, operand.shape)):  # Shardy's rules need fixed sizes.
+        return top_k(operand, *lengths, k=k, largest=largest)
     n = operand.shape[-1]
     if k == 0 or n % devices or n // devices < max(_SHORTEST_PART, _ELEMENTS_PER_CANDIDATE * k):
         return select(operand, *lengths, k=k)

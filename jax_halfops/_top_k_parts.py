@@ -5,6 +5,7 @@ equal ones by index, so a second stable selection breaks ties as a single one wo
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -48,10 +49,10 @@ def across_devices(
 ) -> Sequence[jax.Array]:
     """For rows that Explicit axes shard. Every device gets all the candidates, and the answer."""
     operand, *placed = split.place(operand, *lengths)
-    n = operand.shape[-1]
-    parts = n // split.sharding(split.labels.operands[0]).shard_shape(operand.shape)[-1]
-    best = candidates(select, operand, *placed, parts=parts, k=k)
     *rows, last = split.labels.operands[0]
+    n = operand.shape[-1]
+    parts = math.prod(split.mesh.shape[name] for name in split.axes[last])
+    best = candidates(select, operand, *placed, parts=parts, k=k)
     labels = Labels([(*rows, None, None)] * 2 + [rows] * len(lengths), split.labels.results)
     by_rows = Split(split.mesh, labels, {x: y for x, y in split.axes.items() if x != last})
     return by_rows.run(functools.partial(winners, select, n=n, k=k), *best, *placed)
