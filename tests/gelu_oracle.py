@@ -74,6 +74,12 @@ def assert_matches(inputs, cotangent, y, gradients, approximate=True):
     exact = np.broadcast_to(value(biased, approximate) * gate, cotangent.shape)
     assert y.dtype == inputs["x"].dtype
     assert_within(y, exact, ulp(exact, y.dtype) + 3e-5 * np.abs(exact))
+    assert_gradients_match(inputs, cotangent, gradients, approximate)
+
+
+def assert_gradients_match(inputs, cotangent, gradients, approximate=True):
+    biased, dtype = wide(inputs["x"]) + wide(inputs.get("bias", 0)), inputs["x"].dtype
+    gate, cotangent = wide(inputs.get("gate", 1)), wide(cotangent)
     for name, gradient in gradients.items():
         shape = inputs[name].shape
         if name == "gate":
@@ -82,11 +88,11 @@ def assert_matches(inputs, cotangent, y, gradients, approximate=True):
         else:
             terms = cotangent * gate * slope(biased, approximate)
             slack = 1e-6 * np.abs(cotangent * gate)
-        if name != "bias" and shape != y.shape:
-            slack += ulp(terms, y.dtype) / 2  # The kernels round these before they are summed.
+        if name != "bias" and shape != cotangent.shape:
+            slack += ulp(terms, dtype) / 2  # The kernels round these before they are summed.
         exact = _sum_to(terms, shape)
-        assert gradient.dtype == y.dtype
-        assert_within(gradient, exact, ulp(exact, y.dtype) + _sum_to(slack, shape))
+        assert gradient.dtype == dtype
+        assert_within(gradient, exact, ulp(exact, dtype) + _sum_to(slack, shape))
 
 
 def check(shapes, dtype, implementation, approximate=True, wrt=None):
