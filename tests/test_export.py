@@ -1,0 +1,105 @@
+"""jax.export, the committed programs, and the persistent compilation cache."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import artifacts
+import jax
+import numpy as np
+import pytest
+from mesh_cases import (
+    assert_shards_match,
+    dense_gelu,
+    gelu,
+    on_one_cpu,
+    stock_dense_gelu,
+    stock_gelu,
+    stock_top_k,
+    top_k,
+    values,
+    with_gradients,
+)
+
+import jax_halfops as ho
+from jax_halfops import _native
+
+needs_extension = pytest.mark.skipif(not _native.TARGETS, reason="the extension did not load")
+
+# Ours, the same in stock JAX, and the operands' shapes.
+OPS = {
+    "top_k": (top_k, stock_top_k, ["b, 5000"]),
+    "fast_gelu": (gelu, stock_gelu, ["b, t, 24", "24", "b, t, 24"]),
+    "batched_dot": (ho.batched_dot, jax.numpy.matmul, ["b, 9, 7", "b, 7, 5"]),
+    "dense": (dense_gelu, stock_dense_gelu, ["b, t, 96", "96, 80", "80"]),
+}
+
+
+def export(op, implementation, **options):
+    ours, _, shapes = OPS[op]
+    scope = jax.export.SymbolicScope()
+    shapes = [jax.export.symbolic_shape(shape, scope=scope) for shape in shapes]
+    function = jax.jit(functools.partial(ours, implementation=implementation))
+    operands = (jax.ShapeDtypeStruct(shape, np.float16) for shape in shapes)
+    return jax.export.export(function, **options)(*operands)
+
+
+def assert_runs(exported, op, sizes, transform=with_gradients):
+    _, stock, shapes = OPS[op]
+    shapes = [[sizes.get(x) or int(x) for x in shape.split(", ")] for shape in shapes]
+    operands = [values(shape, i) for i, shape in enumerate(shapes)]
+    actual = jax.jit(transform(exported.call))(*operands)
+    assert_shards_match(actual, on_one_cpu(transform(stock), *operands))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_op_and_its_gradient_round_trip_for_any_batch(op, implementation):
+    exported = export(op, implementation, disabled_checks=ho.export_checks())
+    assert ("@jax_halfops_" in exported.mlir_module()) == (implementation == "native")
+    loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
+    assert_runs(loaded, op, {"b": 1, "t": 1}, transform=lambda function: function)
+    assert_runs(loaded, op, {"b": 5, "t": 3})
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_by_default_one_program_serves_the_cpu_and_gpus(op):
+    platforms = ("cpu", _native.PLATFORM or "tpu")
+    exported = export(op, None, platforms=platforms, disabled_checks=ho.export_checks())
+    assert_runs(exported, op, {"b": 2, "t": 3}, transform=lambda function: function)
+
+
+@needs_extension
+def test_jax_refuses_our_calls_without_the_checks():
+    with pytest.raises(ValueError, match="jax_halfops_top_k_v1"):
+        export("top_k", "native", platforms=[_native.PLATFORM])
+
+
+def test_the_checks_admit_no_other_call():
+    x = jax.ShapeDtypeStruct((8,), np.float32)
+    function = jax.jit(jax.ffi.ffi_call("another_library", x))
+    with pytest.raises(ValueError, match="another_library"):
+        jax.export.export(function, disabled_checks=ho.export_checks())(x)
+
+
+@pytest.mark.skipif(_native.PLATFORM != "cuda", reason="only the CUDA build has every call")
+def test_every_call_has_a_committed_program_and_none_is_withdrawn():
+    assert {path.stem for path in artifacts.FOLDER.iterdir()} == _native.TARGETS
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("target", sorted(_native.TARGETS))
+def test_a_committed_program_still_runs(target):
+    artifacts.check(target)
+
+
+@pytest.mark.sanitizer(None)
+def test_a_second_process_hits_the_compilation_cache(implementation, tmp_path, pytestconfig):
+    script = Path(__file__).with_name("cached_program.py")
+    vendor = filter(None, [pytestconfig.option.host_kernels])
+    command = [sys.executable, script, tmp_path, implementation, *vendor]
+    first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
+    assert first["misses"] >= 2
+    assert (second["hits"], second["misses"]) == (first["hits"] + first["misses"], 0)
+    assert second["results"] == first["results"]
