@@ -73,9 +73,23 @@ def _check_gelu_gradients(gradients, *operands):
 def _product(path, shapes, dtype, **options):
     """Takes one path, whichever `batched_dot` would choose for these shapes."""
     return Artifact(
-        functools.partial(path, spec=Spec(dtype, **options)),
+        lambda *operands: getattr(_dot_native, path)(*operands, spec=Spec(dtype, **options)),
         [(shape, dtype) for shape in shapes],
         functools.partial(dot_oracle.assert_rounded_once, **options),
+    )
+
+
+def _both(first, second):
+    count = len(first.operands)
+
+    def check(results, *operands):
+        first.check(results[0], *operands[:count])
+        second.check(results[1], *operands[count:])
+
+    return Artifact(
+        lambda *x: (first.function(*x[:count]), second.function(*x[count:])),
+        first.operands + second.operands,
+        check,
     )
 
 
@@ -91,17 +105,16 @@ ARTIFACTS = {
         _gelu_gradients, [*_ACTIVATIONS, _ACTIVATIONS[0]], _check_gelu_gradients
     ),
     "jax_halfops_dot_v1": _product(
-        _dot_native.blas, ["b, 40, 24", "b, 40, 16", "b, 24, 16"], F16, transpose_a=True, **_SCALED
+        "blas", ["b, 40, 24", "b, 40, 16", "b, 24, 16"], F16, transpose_a=True, **_SCALED
     ),
-    "jax_halfops_bias_dot_v1": _product(
-        _dot_native.blas, ["1, 8*b, 40", "1, 40, 16", "1, 1, 16"], BF16
-    ),
+    "jax_halfops_bias_dot_v1": _product("blas", ["1, 8*b, 40", "1, 40, 16", "1, 1, 16"], BF16),
     "jax_halfops_small_dot_v1": _product(
-        _dot_native.small, ["b, 9, 7", "b, 5, 7", "b, 9, 5"], BF16, transpose_b=True, **_SCALED
+        "small", ["b, 9, 7", "b, 5, 7", "b, 9, 5"], BF16, transpose_b=True, **_SCALED
     ),
-    "jax_halfops_resize_v1": _product(_dot_native.padded, ["b, 9, 31", "b, 31, 21"], F16),
-    "jax_halfops_staggered_dot_v1": _product(
-        _dot_native.staggered, ["1, 16*b, 24", "1, 24, 513"], F16
+    "jax_halfops_resize_v1": _product("padded", ["b, 9, 31", "b, 31, 21"], F16),
+    "jax_halfops_staggered_dot_v1": _both(
+        _product("staggered_n", ["1, 16*b, 24", "1, 24, 513"], F16),
+        _product("staggered_k", ["1, 16*b, 515", "1, 515, 24"], BF16),
     ),
 }
 
