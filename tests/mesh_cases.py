@@ -72,6 +72,7 @@ ROW_PARALLEL = layer(FEATURES, P("model"), P())
 CASES = {
     "top_k, batch": Case(top_k, stock_top_k, [((4, 8, 5000), BOTH)], BOTH),
     "top_k, vmapped": Case(mapped(top_k, 0), stock_top_k, [((4, 8, 64), BOTH)], BOTH),
+    "top_k, long rows": Case(top_k, stock_top_k, [((8, 65536), P(AXES))], P(AXES)),
     "top_k, vocabulary": Case(top_k, stock_top_k, [((2, 65536), BOTH)], ROWS, False),
     "gelu, batch": Case(gelu, stock_gelu, activations(BOTH, P()), BOTH),
     "gelu, features": Case(gelu, stock_gelu, activations(FEATURES, P("model")), FEATURES),

@@ -56,7 +56,8 @@ def assert_runs(exported, op, sizes, transform=with_gradients):
 
 @pytest.mark.parametrize("op", OPS)
 def test_an_op_and_its_gradient_round_trip_for_any_batch(op, implementation):
-    exported = export(op, implementation, disabled_checks=ho.export_checks())
+    checks = ho.export_checks() if implementation == "native" else ()
+    exported = export(op, implementation, disabled_checks=checks)
     assert ("@jax_halfops_" in exported.mlir_module()) == (implementation == "native")
     loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
     assert_runs(loaded, op, {"b": 1, "t": 1}, transform=lambda function: function)

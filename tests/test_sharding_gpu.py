@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(
 ON_EACH_DEVICE = {
     "top_k, batch": ([(2, 4, 5000)], []),
     "top_k, vmapped": ([(2, 4, 64)], []),
+    "top_k, long rows": ([(2, 65536)], []),
     "gelu, batch": ([(1, 16, 64)] * 2, [64]),
     "gelu, features": ([(1, 32, 32)] * 2, [32]),
     "gelu, vmapped": ([(1, 32, 32)] * 2, [32]),
@@ -72,6 +73,8 @@ NATIVE = [(name, mode) for name, mode in PROGRAMS if mode != "auto" or "top_k" i
 @pytest.mark.parametrize(("name", "mode"), [x for x in NATIVE if x[0] != "top_k, vocabulary"])
 def test_our_calls_run_on_shards_and_nothing_is_gathered(name, mode):
     shapes, sums = ON_EACH_DEVICE[name]
+    if (name, mode) == ("top_k, long rows", "auto"):  # In parts, in case the rows are sharded.
+        shapes = [(2, 4, 16384), (2, 4 * 8)]
     assert largest_operands(compiled(name, mode)) == sorted(shapes)
     collectives = hlo.collectives(compiled(name, mode))
     assert {x.kind for x in collectives} <= {"all-reduce"}
