@@ -18,6 +18,7 @@ from jax.interpreters import ad
 
 from jax_halfops import _dot_native, _dot_paths, _native, _primitive, _sharding
 from jax_halfops._arguments import Implementation
+from jax_halfops._broadcast import broadcast_or_sum
 from jax_halfops._dot_layout import (
     COLUMNS,
     ROWS,
@@ -184,8 +185,9 @@ def _jvp(
         if not any(isinstance(x, ad.Zero) for x in pair)
     ]
     terms = [jnp.broadcast_to(x, result.shape) for x in terms]
+    wide = jax.ShapeDtypeStruct(result.shape, widened(spec.dtype))
     terms += [
-        jnp.broadcast_to(scaled(spec.beta, x), result.shape).astype(spec.dtype)
+        scaled(spec.beta, broadcast_or_sum(x, wide)).astype(spec.dtype)
         for x in dc
         if not isinstance(x, ad.Zero)
     ]
@@ -211,8 +213,7 @@ def _transpose(
     if isinstance(cotangent, ad.Zero):
         return results
     for x in filter(ad.is_undefined_primal, c):
-        axes = tuple(i for i, size in enumerate(x.aval.shape) if size == 1)
-        results[2] = scaled(spec.beta, cotangent).sum(axes, keepdims=True).astype(spec.dtype)
+        results[2] = broadcast_or_sum(scaled(spec.beta, cotangent), x.aval)
 
     def gradient(target: Any, x: Any, y: Any, transposes: tuple[bool, bool], flip: bool) -> Any:
         x, y = (lax.convert_element_type(z, target.dtype) for z in (x, y))

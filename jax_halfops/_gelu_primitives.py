@@ -17,6 +17,7 @@ from jax.interpreters import ad, partial_eval
 
 from jax_halfops import _gelu_native, _gelu_xla, _primitive, _sharding
 from jax_halfops._arguments import Implementation
+from jax_halfops._broadcast import broadcast_or_sum
 from jax_halfops._gelu_xla import Names
 from jax_halfops._sharded_rules import jvp_through
 
@@ -174,6 +175,7 @@ backward_p = _primitive.define(
     xla=_gelu_xla.backward,
     native=_gelu_native.backward,
     default=functools.partial(_faster, _gelu_native.backward, _gelu_xla.backward),
+    auto=functools.partial(_gelu_xla.backward, sum_to=broadcast_or_sum),
     multiple_results=True,
 )
 

@@ -5,7 +5,7 @@ since `1 + tanh` and `1 + erf` cancel for negative x.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,11 @@ def tangent(*operands: jax.Array, names: Names, wrt: Names, approximate: bool) -
 
 
 def backward(
-    *operands: jax.Array, names: Names, wrt: Names, approximate: bool
+    *operands: jax.Array,
+    names: Names,
+    wrt: Names,
+    approximate: bool,
+    sum_to: Callable[[jax.Array, jax.Array], jax.Array] = sum_to,
 ) -> Sequence[jax.Array]:
     """Takes the inputs, then the cotangent; gives the gradients of the inputs in `wrt`."""
     *inputs, cotangent = operands

@@ -44,7 +44,7 @@ def define(
     labels: Callable[..., _sharding.Labels],
     sharded: Rule | None = None,
     xla: Rule,
-    native: Rule,
+    native: Rule | None = None,
     default: Rule | None = None,
     auto: Rule | None = None,
     partitioned: Rule | None = None,
@@ -66,7 +66,7 @@ def define(
       sharded: `(split, *operands, **params)` to a list of results, from the primitive on shards. By
         default, each result is summed over the sharded labels that it lacks.
       xla: the op as a JAX function of `(*operands, **params)`, without `implementation`.
-      native: likewise, around `jax.ffi.ffi_call`.
+      native: likewise, around `jax.ffi.ffi_call`, if there is a kernel.
       default: takes the place of `native` when `implementation` is None.
       auto: takes the place of `xla`, and of `default`, when `implementation` is None and Auto axes
         span several devices. XLA would gather the operands of a plain custom call.
@@ -99,12 +99,12 @@ def define(
         return results, [None] * len(results) if multiple_results else None
 
     def choose(platform: str | None, devices: int, implementation: Implementation) -> Rule:
-        natively = _runs_natively(op, platform, implementation)
+        natively = native and _runs_natively(op, platform, implementation)
         if devices > 1 and natively and partitioned:
             return functools.partial(partitioned, devices=devices)
         if devices > 1 and implementation is None:
             return auto or xla
-        if natively:
+        if native and natively:
             return default if default and implementation is None else native
         return xla
 

@@ -45,6 +45,12 @@ def affine(x, w, bias):
     return jnp.einsum("...k,kn->...n", x, w) + jnp.expand_dims(bias, range(x.ndim - 1))
 
 
+def rounded_once(a, b, c):
+    """`a @ b + c`, as exactly as batched_dot promises it."""
+    total = jnp.matmul(a, b, preferred_element_type=jnp.float32) + c.astype(jnp.float32)
+    return total.astype(c.dtype)
+
+
 def dense_gelu(*operands, **options):
     return ho.dense(*operands, activation="gelu", **options)
 
@@ -87,7 +93,7 @@ CASES = {
     ),
     "dot, k": Case(
         ho.batched_dot,
-        lambda a, b, c: a @ b + c,
+        rounded_once,
         [((64, 192), BOTH), ((192, 160), P("model")), ((64, 160), ROWS)],
         ROWS,
         False,

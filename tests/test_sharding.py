@@ -200,6 +200,29 @@ class Checks:
 class TestThroughXla(Checks):
     implementation = None
 
+    @pytest.mark.parametrize("op", ["fast_gelu", "dense"])
+    def test_each_device_sums_its_part_of_a_bias_gradient_in_float32(self, op):
+        # A bfloat16 sum of ones would stop at 256.
+        (x,) = put(eight("auto"), [np.full((8192, 8), 16, jnp.bfloat16)], [P(AXES)])
+        weights = [np.eye(8, dtype=x.dtype)] * (op == "dense")
+        gradient = jax.jit(jax.grad(lambda bias, x: getattr(ho, op)(x, *weights, bias).sum()))
+        assert gradient(np.zeros(8, x.dtype), x).tolist() == [8192] * 8
+
+    @pytest.mark.parametrize(
+        ("mode", "rows"), [("explicit", None), ("explicit", "data"), ("auto", "data")]
+    )
+    def test_a_bias_gradient_can_be_mapped_and_differentiated(self, mode, rows):
+        def second(layer, x, w, biases):
+            first = jax.vmap(jax.grad(lambda b: (layer(x, w, b) ** 2).sum()))
+            return jax.grad(lambda b: (first(b) ** 2).sum())(biases)
+
+        shapes = [(8, 4), (4, 8), (4, 8)]
+        arrays = [values(shape, i).astype(np.float32) for i, shape in enumerate(shapes)]
+        with jax.set_mesh(eight(mode)):
+            operands = map(jax.device_put, arrays, [P(rows), P(), P("model")])
+            actual = jax.jit(functools.partial(second, ho.dense))(*operands)
+        assert_shards_match(actual, on_one_cpu(functools.partial(second, affine), *arrays))
+
     @pytest.mark.parametrize("name", [name for name in CASES if "vmapped" not in name])
     def test_auto_axes_give_the_unsharded_results_and_gradients(self, name):
         check(name, "auto", jax.devices("cpu"), None)

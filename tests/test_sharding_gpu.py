@@ -98,13 +98,8 @@ def test_a_sharded_vocabulary_exchanges_only_candidates(mode, shard, parts):
 def test_with_auto_axes_we_send_no_more_than_stock_jax(name):
     ours, stock = (hlo.collectives(compiled(name, "auto", stock)) for stock in (False, True))
     assert {x.kind for x in ours} <= {x.kind for x in stock}
-    assert sum(x.elements for x in ours) <= sum(x.elements for x in stock)
-    # A bias's gradient, and a product that is added to c, travel as float32 to be rounded once.
-    if name.startswith("dot"):
-        wide = 32 * 160 if name == "dot, k" else 0
-    else:
-        wide = ON_EACH_DEVICE[name][1][-1]
-    assert sum(x.bytes for x in ours) <= sum(x.bytes for x in stock) + 2 * wide
+    assert len(ours) <= len(stock)
+    assert sum(x.bytes for x in ours) <= sum(x.bytes for x in stock)
 
 
 @pytest.mark.gpu
