@@ -133,7 +133,8 @@ def _jvp_through_xla(
     return primitive.bind(*primals, implementation=implementation, **params), result
 
 
-def _drop_unused_gradients(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # From jax 0.12 on, the live inputs come before it.
     if not any(used):
         return [False] * len(equation.invars), None
     wrt = tuple(name for name, keep in zip(equation.params["wrt"], used, strict=True) if keep)
