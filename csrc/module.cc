@@ -2,6 +2,7 @@
 #include <gpu/vendor.h>  // From the include path, as in the folders below this one.
 #include <pybind11/pybind11.h>
 
+#include "gpu/probe.h"
 #include "handler.h"
 
 namespace py = pybind11;
@@ -20,6 +21,7 @@ PYBIND11_MODULE(_kernels, module) {
     }
   }
   module.attr("handlers") = handlers;
+  module.def("probe", [](int ordinal) { return halfops::gpu::Probe(ordinal).message(); });
   module.attr("platform") = halfops::gpu::kPlatform;
   module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("jaxlib_version") = HALFOPS_JAXLIB_VERSION;

@@ -1,6 +1,7 @@
 """Loads the compiled extension and registers its custom calls, or records why it could not."""
 
 import ctypes
+import functools
 import importlib
 import importlib.util
 import re
@@ -31,6 +32,14 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
+def _refuse_cuda_12() -> None:
+    if importlib.util.find_spec("jax_cuda12_plugin"):
+        raise _LoadError(
+            "the kernels need CUDA 13, but JAX's CUDA 12 plugin is installed; run "
+            '`pip uninstall jax-cuda12-plugin jax-cuda12-pjrt && pip install "jax[cuda13]"`'
+        )
+
+
 def _import_extension() -> ModuleType:
     if _EXTENSION not in sys.modules and importlib.util.find_spec(_EXTENSION) is None:
         raise _LoadError(
@@ -41,11 +50,14 @@ def _import_extension() -> ModuleType:
         _preload_cublas()
         extension = importlib.import_module(_EXTENSION)
     except (ImportError, OSError) as error:
+        _refuse_cuda_12()
         raise _LoadError(
             f'the kernels did not load ({error}); for an NVIDIA GPU, `pip install "jax[cuda13]"` '
             "supplies the libraries; for an AMD one, reinstall with "
             "`-C cmake.define.HALFOPS_PLATFORM=rocm` against the ROCm that JAX uses"
         ) from error
+    if extension.platform == "CUDA":
+        _refuse_cuda_12()
     # Registering a handler from newer headers would stop JAX's whole GPU backend from starting.
     if extension.ffi_version > _jaxlib_ffi_version():
         raise _LoadError(
@@ -71,10 +83,20 @@ PLATFORM, TARGETS, _FAILURE = _load()
 GPU_PLATFORMS = ("cuda", "rocm")
 
 
+@functools.cache
+def _device_obstacle() -> str | None:
+    """With no GPU at hand there is none: the program is being lowered for another machine."""
+    extension = sys.modules[_EXTENSION]
+    for device in jax.local_devices():
+        if device.platform == "gpu" and (failure := extension.probe(device.local_hardware_id)):
+            return f"the kernels cannot run on the {device.device_kind}: {failure}"
+    return None
+
+
 def obstacle(platform: str | None) -> str | None:
     """Why the kernels cannot run on a lowering platform, with the cure; None if they can."""
     if platform is not None and platform == PLATFORM:
-        return None
+        return _device_obstacle()
     if platform not in GPU_PLATFORMS:
         return (
             "the kernels need an NVIDIA or AMD GPU, and this computation is not on one; "

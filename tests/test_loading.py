@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +28,7 @@ report = {}
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     report["indices"] = ho.top_k(x, 2)[1].tolist()
-    report["warnings on the CPU"] = len(caught)
+    report["warnings from running"] = len(caught)
     report["programs"] = lower(lambda x: ho.top_k(x, 2)) + lower(ho.fast_gelu)
     report["warnings"] = [str(warning.message) for warning in caught]
 try:
@@ -45,6 +46,8 @@ handlers = {"jax_halfops_future_v1": {"execute": jax.ffi.pycapsule(handler)}}
 platform, jaxlib_version, ffi_version = "cpu", "9.9.9", %r
 """
 
+needs_cuda_build = pytest.mark.skipif(_native.PLATFORM != "cuda", reason="no kernels for CUDA")
+
 
 @pytest.fixture
 def package(tmp_path):
@@ -53,22 +56,22 @@ def package(tmp_path):
     return shutil.copytree(source, tmp_path / "jax_halfops", ignore=ignore)
 
 
-def use(package):
+def use(package, platforms="cpu"):
     # -S keeps an editable install's import hook from finding the real package.
     path = os.pathsep.join([str(package.parent), *sys.path])
-    environment = dict(os.environ, PYTHONPATH=path, JAX_PLATFORMS="cpu")
+    environment = dict(os.environ, PYTHONPATH=path, JAX_PLATFORMS=platforms)
     command = [sys.executable, "-S", "-c", USE]
     return subprocess.run(
         command, cwd=package.parent, env=environment, capture_output=True, text=True
     )
 
 
-def assert_falls_back(package, reason):
-    done = use(package)
+def assert_falls_back(package, reason, platforms="cpu"):
+    done = use(package, platforms)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["indices"] == [1, 2]
-    assert report["warnings on the CPU"] == 0
+    assert report["warnings from running"] == (platforms != "cpu")
     assert "custom_call @jax_halfops" not in report["programs"]
     (warning,) = report["warnings"]
     assert re.search(f"plain XLA: .*{reason}", warning)
@@ -79,11 +82,46 @@ def test_a_pure_install_warns_once(package):
     assert_falls_back(package, "no compiled kernels.*reinstall without JAX_HALFOPS_PURE")
 
 
+def copy_extension(package, change):
+    real = Path(importlib.util.find_spec("jax_halfops._kernels").origin)
+    (package / real.name).write_bytes(change(real.read_bytes()))
+
+
+def without_blas(contents):
+    return contents.replace(b"blas.so.", b"blax.so.")
+
+
+def for_a_future_gpu(contents):
+    """Changes the architecture in the header of each entry of each CUDA fat binary."""
+    contents = bytearray(contents)
+    for header in list(re.finditer(b"\x50\xed\x55\xba\x01\x00\x10\x00", contents)):
+        entry = header.start() + 16
+        end = entry + struct.unpack_from("<Q", contents, header.end())[0]
+        while entry < end:
+            struct.pack_into("<I", contents, entry + 28, 200)
+            entry += sum(struct.unpack_from("<IQ", contents, entry + 4))
+    return contents
+
+
 @pytest.mark.skipif(_native.PLATFORM is None, reason="the extension did not load")
 def test_a_missing_blas_is_named_with_its_package(package):
-    real = Path(importlib.util.find_spec("jax_halfops._kernels").origin)
-    (package / real.name).write_bytes(real.read_bytes().replace(b"blas.so.", b"blax.so."))
+    copy_extension(package, without_blas)
     assert_falls_back(package, r"blax\.so.*cannot open.*pip install \"jax\[cuda13\]\"")
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("has_cublas_13", [False, True])
+def test_a_cuda_12_jax_is_told_how_to_upgrade(package, has_cublas_13):
+    copy_extension(package, bytes if has_cublas_13 else without_blas)
+    (package.parent / "jax_cuda12_plugin.py").touch()
+    assert_falls_back(package, r"CUDA 12.*pip uninstall jax-cuda12-plugin.*jax\[cuda13\]")
+
+
+@pytest.mark.gpu
+@needs_cuda_build
+def test_a_gpu_with_no_device_code_runs_xla(package):
+    copy_extension(package, for_a_future_gpu)
+    assert_falls_back(package, "cannot run on the .*CMAKE_CUDA_ARCHITECTURES", platforms="cuda")
 
 
 def test_handlers_from_newer_headers_are_not_registered(package):

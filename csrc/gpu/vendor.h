@@ -27,36 +27,23 @@ namespace halfops::gpu {
 #ifdef HALFOPS_ROCM
 inline constexpr const char* kPlatform = "ROCM";
 inline constexpr int kLanes = 64;
-inline constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
-inline constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
 inline constexpr size_t kSharedWithoutOptIn = SIZE_MAX;
 inline constexpr int64_t kMaxGridThreads = UINT32_MAX;
 #else
 inline constexpr const char* kPlatform = "CUDA";  // As XLA's FFI registry spells it.
 inline constexpr int kLanes = 32;
-inline constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
-inline constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 inline constexpr size_t kSharedWithoutOptIn = size_t{48} << 10;
 inline constexpr int64_t kMaxGridThreads = INT64_MAX;
 #endif
 
 using Stream = HALFOPS_RUNTIME(Stream_t);
 
-inline Status Check(HALFOPS_RUNTIME(Error_t) error) {
-  if (error == HALFOPS_RUNTIME(Success)) return {};
-  return Status::Error(HALFOPS_RUNTIME(GetErrorString)(error));
-}
+// Success, or the runtime's description of the error, with the cure if there is one.
+Status Check(HALFOPS_RUNTIME(Error_t) error);
 
-// Describes the device on which XLA runs the calling handler.
-inline Status CurrentDevice(Device& device) {
-  int ordinal = 0;
-  HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(GetDevice)(&ordinal)));
-  const auto read = [ordinal](auto attribute, int& value) {
-    return Check(HALFOPS_RUNTIME(DeviceGetAttribute)(&value, attribute, ordinal));
-  };
-  HALFOPS_RETURN_IF_ERROR(read(kMultiprocessorsAttribute, device.multiprocessors));
-  return read(kSharedBytesAttribute, device.shared_bytes);
-}
+// Describes the device on which XLA runs the calling handler. The symbol is exported, so a library
+// that is loaded earlier can describe a smaller device.
+[[gnu::visibility("default")]] Status CurrentDevice(Device& device);
 
 // Queues `kernel(arguments)`. An empty grid is no error.
 template <typename Arguments>

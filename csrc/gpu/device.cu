@@ -1,0 +1,61 @@
+// What we ask the runtime about a device, and what its errors mean for a user.
+#include <string>
+
+#include "gpu/probe.h"
+#include "gpu/status.h"
+#include "gpu/types.h"
+#include "gpu/vendor.h"
+
+namespace halfops::gpu {
+namespace {
+
+#ifdef HALFOPS_ROCM
+constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
+constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
+constexpr auto kNoDeviceCode = hipErrorNoBinaryForGpu;
+constexpr const char* kGetDeviceCode =
+    "; reinstall with `-C cmake.define.CMAKE_HIP_ARCHITECTURES=` and this GPU's gfx name";
+constexpr const char* kGetDriver = "; install the driver of the ROCm that built jax_halfops";
+#else
+constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
+constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+constexpr auto kNoDeviceCode = cudaErrorNoKernelImageForDevice;
+constexpr const char* kGetDeviceCode =
+    "; on compute capability 8.0 or later, reinstall without narrowing CMAKE_CUDA_ARCHITECTURES or "
+    "CUDAARCHS; older GPUs can only use implementation='xla'";
+constexpr const char* kGetDriver = "; install an NVIDIA driver for CUDA 13, version 580 or later";
+#endif
+
+// It has code for the same architectures as every other kernel.
+HALFOPS_KERNEL(kLanes, 1) void ProbeKernel() {}
+
+}  // namespace
+
+Status Check(HALFOPS_RUNTIME(Error_t) error) {
+  if (error == HALFOPS_RUNTIME(Success)) return {};
+  std::string message = HALFOPS_RUNTIME(GetErrorString)(error);
+  if (error == kNoDeviceCode || error == HALFOPS_RUNTIME(ErrorInvalidDeviceFunction)) {
+    message += kGetDeviceCode;
+  }
+  if (error == HALFOPS_RUNTIME(ErrorInsufficientDriver)) message += kGetDriver;
+  return Status::Error(message);
+}
+
+Status CurrentDevice(Device& device) {
+  int ordinal = 0;
+  HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(GetDevice)(&ordinal)));
+  const auto read = [ordinal](auto attribute, int& value) {
+    return Check(HALFOPS_RUNTIME(DeviceGetAttribute)(&value, attribute, ordinal));
+  };
+  HALFOPS_RETURN_IF_ERROR(read(kMultiprocessorsAttribute, device.multiprocessors));
+  return read(kSharedBytesAttribute, device.shared_bytes);
+}
+
+Status Probe(int ordinal) {
+  HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(SetDevice)(ordinal)));
+  HALFOPS_RUNTIME(FuncAttributes) attributes{};
+  return Check(
+      HALFOPS_RUNTIME(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(ProbeKernel)));
+}
+
+}  // namespace halfops::gpu
