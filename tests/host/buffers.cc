@@ -1,6 +1,5 @@
 // XLA packs buffers side by side and reuses them, which hides overruns and results that nobody
 // wrote. This wrapper runs a handler on copies, each in a Memory of its own.
-#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -8,7 +7,7 @@
 #include <vector>
 
 #include "memory.h"
-#include "settings.h"
+#include "wrap.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace halfops::host {
@@ -24,7 +23,7 @@ class Copies {
           std::make_unique<XLA_FFI_Buffer>(*static_cast<XLA_FFI_Buffer*>(buffers[i])));
       const xla::ffi::AnyBuffer view(&buffer);
       const size_t bytes = view.size_bytes();
-      const size_t offset = halfops_misalignment * xla::ffi::ByteWidth(view.element_type());
+      const size_t offset = MisalignmentOf(buffer, xla::ffi::ByteWidth(view.element_type()));
       // A result that aliases an operand shares its copy.
       Copy& copy = copies_.try_emplace({buffer.data, bytes}, Memory(bytes, offset)).first->second;
       copy.result |= results;
@@ -60,40 +59,19 @@ class Copies {
 };
 
 XLA_FFI_Error* RunOnCopies(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
-  if (frame->args.size + frame->rets.size == 0) return handler(frame);  // A query for metadata.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   Copies copies;
-  std::vector<void*> operands = copies.Substitute(frame->args.args, frame->args.size, false);
-  std::vector<void*> results = copies.Substitute(frame->rets.rets, frame->rets.size, true);
-  void** const original_operands = std::exchange(frame->args.args, operands.data());
-  void** const original_results = std::exchange(frame->rets.rets, results.data());
-  XLA_FFI_Error* const error = handler(frame);
-  frame->args.args = original_operands;
-  frame->rets.rets = original_results;
-  if (error != nullptr) return error;
-  const char* fault = copies.Finish();
-  if (fault == nullptr) return nullptr;
-  XLA_FFI_Error_Create_Args arguments{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, fault,
-                                      XLA_FFI_Error_Code_INTERNAL};
-  return frame->api->XLA_FFI_Error_Create(&arguments);
-}
-
-// A handler is a bare function pointer, so each needs a wrapper function of its own.
-constexpr size_t kMaxHandlers = 32;
-std::vector<XLA_FFI_Handler*> handlers;
-
-template <size_t... kIndex>
-constexpr auto Wrappers(std::index_sequence<kIndex...> /*indices*/) {
-  return std::array<XLA_FFI_Handler*, kMaxHandlers>{
-      [](XLA_FFI_CallFrame* frame) { return RunOnCopies(handlers[kIndex], frame); }...};
+  const auto operands = copies.Substitute(frame->args.args, frame->args.size, false);
+  const auto results = copies.Substitute(frame->rets.rets, frame->rets.size, true);
+  XLA_FFI_Error* const error = CallWith(handler, frame, operands, results);
+  return error != nullptr ? error : ErrorOf(frame, copies.Finish());
 }
 
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Handler* halfops_wrap(XLA_FFI_Handler* handler) {
-  handlers.push_back(handler);
-  return Wrappers(std::make_index_sequence<kMaxHandlers>()).at(handlers.size() - 1);
+  return Wrap<RunOnCopies>(handler);
 }
 
 }  // namespace halfops::host

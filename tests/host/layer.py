@@ -82,19 +82,14 @@ def install(path):
     return module
 
 
-class Layer:
-    """The loaded kernels. Make it before importing jax_halfops."""
+class Wrapper:
+    """A library with a `halfops_wrap`, and with settings in integers named `halfops_*`."""
 
-    def __init__(self, vendor, sanitizer, **settings):
-        self.vendor, self.sanitizer = vendor, sanitizer
-        self.path = build(vendor, sanitizer)
-        self.library = ctypes.CDLL(str(self.path))
-        self._set(shared_bytes=VENDORS[vendor][1], **settings)
-        for stages in install(self.path).handlers.values():
-            stages["execute"] = self.wrap(stages["execute"])
+    def __init__(self, library):
+        self.library = library
 
     def wrap(self, capsule):
-        """The handler, run on the guarded buffers of buffers.cc."""
+        """The handler, run on guarded buffers."""
         pointer, to_function = ctypes.c_void_p, ctypes.PYFUNCTYPE
         unpack = to_function(pointer, ctypes.py_object, ctypes.c_char_p)(
             ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -102,25 +97,39 @@ class Layer:
         wrap = to_function(pointer, pointer)(("halfops_wrap", self.library))
         return jax.ffi.pycapsule(pointer(wrap(unpack(capsule, None))))
 
+    def variable(self, name):
+        return ctypes.c_int.in_dll(self.library, f"halfops_{name}")
+
+    def _set(self, **settings):
+        previous = {}
+        for name, value in settings.items():
+            previous[name], self.variable(name).value = self.variable(name).value, value
+        return previous
+
+    @contextlib.contextmanager
+    def using(self, **settings):
+        """Changes settings for a while, such as multiprocessors, shared_bytes and misalignment."""
+        previous = self._set(**settings)
+        try:
+            yield
+        finally:
+            self._set(**previous)
+
+
+class Layer(Wrapper):
+    """The loaded kernels. Make it before importing jax_halfops."""
+
+    def __init__(self, vendor, sanitizer, **settings):
+        self.vendor, self.sanitizer = vendor, sanitizer
+        self.path = build(vendor, sanitizer)
+        super().__init__(ctypes.CDLL(str(self.path)))
+        self._set(shared_bytes=VENDORS[vendor][1], **settings)
+        for stages in install(self.path).handlers.values():
+            stages["execute"] = self.wrap(stages["execute"])
+
     def unreached(self):
         """The kernels that have not run yet, with each instance of a template apart."""
         offsets = itertools.takewhile(bool, map(self.library.halfops_unreached, itertools.count()))
         symbols = _run("nm", "--demangle", "--defined-only", self.path).splitlines()
         names = {int(line[:16], 16): line[19:] for line in symbols}
         return sorted(names[offset] for offset in offsets)
-
-    def _set(self, **settings):
-        previous = {}
-        for name, value in settings.items():
-            variable = ctypes.c_int.in_dll(self.library, f"halfops_{name}")
-            previous[name], variable.value = variable.value, value
-        return previous
-
-    @contextlib.contextmanager
-    def using(self, **settings):
-        """Changes any of settings.h for a while: multiprocessors, shared_bytes, misalignment."""
-        previous = self._set(**settings)
-        try:
-            yield
-        finally:
-            self._set(**previous)
