@@ -46,21 +46,21 @@ def check(path, batches, m, n, k, transposes, dtype=F16, result=None, c_shape=No
     assert_rounded_once(d, a, b, *c, **options)
 
 
+SMALL_SHAPES = [
+    (67, 8, 8, 8),
+    (35, 3, 5, 1),
+    (19, 32, 32, 32),
+    (17, 17, 16, 15),
+    (2, 100, 100, 100),
+    (9, 49, 49, 32),
+    (1, 77, 257, 24),
+    (1, 50, 64, 197),
+    (1, 1001, 9, 7),
+]
+
+
 @pytest.mark.parametrize("transposes", TRANSPOSES)
-@pytest.mark.parametrize(
-    ("batch", "m", "n", "k"),
-    [
-        (67, 8, 8, 8),
-        (35, 3, 5, 1),
-        (19, 32, 32, 32),
-        (17, 17, 16, 15),
-        (2, 100, 100, 100),
-        (9, 49, 49, 32),
-        (1, 77, 257, 24),
-        (1, 50, 64, 197),
-        (1, 1001, 9, 7),
-    ],
-)
+@pytest.mark.parametrize(("batch", "m", "n", "k"), SMALL_SHAPES)
 def test_the_small_kernel_takes_any_widths(batch, m, n, k, transposes):
     check("small", (batch, batch), m, n, k, transposes)
 

@@ -1,0 +1,106 @@
+"""Runs the stress tests as parallel processes, each under the tool that it needs."""
+
+import argparse
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent
+sys.path[0] = str(FOLDER.parent)
+
+from stress import PARTS, harness  # noqa: E402
+
+TOOLS = ["racecheck", "initcheck", "memcheck", "synccheck"]
+CLEAN = "ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards"
+
+
+@dataclasses.dataclass
+class Job:
+    name: str
+    tests: str
+    tool: str = ""
+    report: str = ""  # What the tool must find, where a fault is planted.
+    allocator: str = "default"
+    alone: bool = False
+
+
+def all_jobs():
+    parts = range(PARTS)
+    fault = "test_paths.py::test_a_fault_for_the_sanitizer"
+    return [
+        Job("paths", "test_paths.py -k not sanitizer and not garbage"),
+        Job("garbage", "test_paths.py -k garbage"),
+        # XLA's pool would keep every size that it has seen.
+        Job("huge", "test_huge.py", allocator="platform"),
+        Job("runtime", "test_runtime.py"),
+        *(Job(f"random-{i}", f"test_random.py -k oracles[{i}]") for i in parts),
+        *(
+            Job(f"{tool}-{i}", f"test_paths.py -k under_a_sanitizer[{i}]", tool)
+            for tool in TOOLS
+            for i in parts
+        ),
+        Job("out-of-memory", "test_memory.py -k running_out"),
+        Job("memcheck-planted", f"{fault}[overrun]", "memcheck", "Invalid __global__ write"),
+        Job("initcheck-planted", f"{fault}[unwritten]", "initcheck", "Uninitialized __global__"),
+        Job("leaks", "test_memory.py -k leak", alone=True),
+    ]
+
+
+def run(job, options):
+    file, _, keywords = job.tests.partition(" -k ")
+    command = [sys.executable, "-P", "-m", "pytest", FOLDER / file, "-k", keywords, "--require-gpu"]
+    command += ["-vs", "--tb=short", "--durations=3", "-pno:cacheprovider", "-pno:xdist"]
+    command += [f"--harness={options.harness}", f"--seed={options.seed}"]
+    if job.tool:
+        # Only our kernels are watched. XLA and cuBLAS also make calls that are meant to fail.
+        watch = ["--kernel-name", "kns=halfops", "--report-api-errors", "no"]
+        watch += ["--check-api-memory-access", "no"] * (job.tool == "initcheck")
+        watch += ["--show-backtrace", "device", "--print-limit", "10"]
+        command = ["compute-sanitizer", "--tool", job.tool, *watch, *command]
+    environment = os.environ | {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": job.allocator,
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    log, start = options.logs / f"{job.name}.log", time.monotonic()
+    with log.open("w") as output:
+        done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    text = log.read_text(errors="replace")
+    if job.report:
+        passed = job.report in text
+    else:  # The status also shows whether the process left cleanly.
+        passed = done.returncode == 0 and bool(not job.tool or re.search(CLEAN, text))
+    verdict = "ok" if passed else f"FAILED, see {log}"
+    print(f"{job.name:<20}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python tests/stress", description=__doc__)
+    parser.add_argument("names", nargs="*", help="run only the jobs whose names start with these")
+    parser.add_argument("--seed", type=int, default=0, help="for the random comparisons")
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--logs", type=Path, default=Path("build/stress"), metavar="FOLDER")
+    options = parser.parse_args()
+    jobs = all_jobs()
+    for name in options.names:
+        if not any(job.name.startswith(name) for job in jobs):
+            parser.error(f"no job is named {name}; use {', '.join(job.name for job in jobs)}")
+    jobs = [job for job in jobs if job.name.startswith(tuple(options.names) or "")]
+
+    options.logs.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as pool:
+        options.harness = harness.build(folder)
+        passed = list(pool.map(lambda job: run(job, options), [j for j in jobs if not j.alone]))
+        passed += [run(job, options) for job in jobs if job.alone]
+    print(f"{sum(passed)} of {len(passed)} jobs passed")
+    return int(not all(passed))
+
+
+sys.exit(main())

@@ -1,0 +1,240 @@
+"""Calls of each op, with their inputs and oracles: listed to reach every kernel, or at random."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+
+import dot_oracle
+import gelu_oracle
+import jax
+import numpy as np
+import test_dense
+import test_dot_kernels
+import test_gelu_shapes
+import test_top_k_kernels
+import top_k_oracle
+from dot_oracle import BF16, F16, F32, TRANSPOSES
+
+import jax_halfops as ho
+
+DTYPES = [F16, BF16, F32]
+NO_GRAPHS = {"xla_gpu_graph_min_graph_size": 1 << 30}
+
+
+@dataclasses.dataclass
+class Case:
+    name: str
+    function: Callable
+    draw: Callable  # From a NumPy generator to a tuple of inputs.
+    check: Callable  # Takes the results, then the inputs.
+
+    @functools.cached_property
+    def jitted(self):
+        return jax.jit(self.function, compiler_options=NO_GRAPHS)
+
+    def compare(self, rng, count=1):
+        """Checks `count` different inputs against the oracle, with one compilation."""
+        drawn = [self.draw(rng) for _ in range(count)]
+        try:
+            results = jax.device_get([self.jitted(*inputs) for inputs in drawn])
+            for inputs, each in zip(drawn, results, strict=True):
+                self.check(each, *inputs)
+        except Exception as error:
+            error.add_note(f"in {self.name}")
+            raise
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def top_k(rows, n, k, dtype, largest=True, hidden=False, axis=-1):
+    options = {"largest": largest, "axis": axis}
+
+    @functools.cache
+    def families(seed):
+        return np.stack(list(top_k_oracle.hard_rows(n, k, dtype, seed).values()))
+
+    def draw(rng):
+        hard = families(rng.integers(1 << 30) if n < 2000 else 0)
+        x = hard[rng.integers(len(hard), size=rows)]
+        x = pick(rng, x, np.roll(x, rng.integers(n), 1), rng.permuted(x, axis=1))
+        lengths = rng.integers(-2, pick(rng, k, n) + 3, rows, np.int32) if hidden else None
+        return np.moveaxis(x, 1, axis), lengths
+
+    return Case(
+        f"top_k({rows=}, {n=}, {k=}, {dtype}, {largest=}, {hidden=}, {axis=})",
+        lambda x, lengths: ho.top_k(x, k, lengths=lengths, implementation="native", **options),
+        draw,
+        lambda results, x, lengths: top_k_oracle.assert_same(
+            results, top_k_oracle.expected(x, k, lengths=lengths, **options)
+        ),
+    )
+
+
+def gelu(layout, dtype, names=("x", "bias"), approximate=True, wrt=None):
+    batch, _, n = layout
+
+    def both_passes(inputs, cotangent):
+        def forward(moving):
+            operands = inputs | moving
+            return ho.fast_gelu(**operands, approximate=approximate, implementation="native")
+
+        y, pullback = jax.vjp(forward, {name: inputs[name] for name in wrt or names})
+        return y, *pullback(cotangent)
+
+    def draw(rng):
+        def normal(shape, scale=1):
+            return (scale * rng.standard_normal(shape, np.float32)).astype(BF16).astype(dtype)
+
+        inputs = {name: normal((batch, 1, n) if name == "bias" else layout) for name in names}
+        x = inputs["x"] = normal(layout, pick(rng, 1e-4, 1, 1, 4, 300))
+        if rng.random() < 0.25:
+            x.flat[rng.integers(x.size, size=4)] = [np.nan, np.inf, -np.inf, -0.0]
+        return inputs, normal(layout)
+
+    def check(results, inputs, cotangent):
+        with np.errstate(invalid="ignore"):
+            gelu_oracle.assert_matches(inputs, cotangent, *results, approximate)
+
+    name = f"gelu({layout}, {dtype}, {names}, {approximate=}, {wrt=})"
+    return Case(name, both_passes, draw, check)
+
+
+def _factors(rng, dtype, shapes):
+    """Values that bfloat16 holds exactly, so that TensorFloat-32 rounds none of them."""
+    make = pick(
+        rng,
+        rng.standard_normal,
+        lambda shape: rng.integers(-2, 3, shape),
+        lambda shape: rng.standard_normal(shape) * (rng.random(shape) < 0.1),
+        lambda shape: rng.standard_normal(shape) * 2.0 ** rng.integers(-6, 3, (*shape[:-1], 1)),
+    )
+    return [make(shape).astype(np.float32).astype(BF16).astype(dtype) for shape in shapes]
+
+
+def dot(path, batches, m, n, k, transposes, dtype, result=None, c_shape=None, **scalars):
+    """`path` forces one of the native paths; None leaves the choice to batched_dot."""
+    result = result or dtype
+    options = {"transpose_a": transposes[0], "transpose_b": transposes[1], **scalars}
+    shapes = [x.shape for x in dot_oracle.operands([[b] for b in batches], m, n, k, transposes)]
+    if path:
+        function = functools.partial(test_dot_kernels.run, path, dtype=result)
+    else:
+        function = functools.partial(test_dot_kernels.native_dot, preferred_element_type=result)
+    return Case(
+        f"dot({path}, {batches}, {m=}, {n=}, {k=}, {dtype}, {result}, {c_shape=}, {options})",
+        lambda *arrays: function(*arrays, **options),
+        lambda rng: (
+            *_factors(rng, dtype, shapes),
+            *_factors(rng, result, [c_shape] * bool(c_shape)),
+        ),
+        functools.partial(dot_oracle.assert_rounded_once, **options),
+    )
+
+
+def dense(m, n, k, dtype):
+    def check(y, x, w, bias):
+        # The product may be rounded before the bias, so that sets the scale of the error.
+        scale = np.abs(dot_oracle.product(x, w)).max() + np.abs(dot_oracle.wide(bias)).max()
+        exact = gelu_oracle.value(dot_oracle.product(x, w, bias))
+        test_dense.assert_close(np.append(y, scale).astype(y.dtype), np.append(exact, scale))
+
+    return Case(
+        f"dense({m=}, {n=}, {k=}, {dtype})",
+        lambda *arrays: ho.dense(*arrays, activation="gelu", implementation="native"),
+        lambda rng: tuple(_factors(rng, dtype, [(m, k), (k, n), (n,)])),
+        check,
+    )
+
+
+def one_of_each():
+    """Every custom call, and each op's kernels that use scratch."""
+    return [
+        top_k(5, 61, 6, F16),
+        top_k(3, 40001, 70, BF16, hidden=True),
+        top_k(2, 20000, 4100, F32, largest=False),
+        gelu((1, 2100, 72), BF16, ("x", "bias", "gate")),
+        dot(None, (19, 19), 33, 17, 20, TRANSPOSES[1], F16),
+        dot(None, (2, 2), 128, 256, 512, TRANSPOSES[0], BF16),
+        dot("padded", (1, 1), 65, 131, 77, TRANSPOSES[2], F16, c_shape=(1, 65, 131), beta=0.5),
+        dot("staggered_n", (1, 1), 48, 522, 24, TRANSPOSES[1], F16),
+        dot("staggered_k", (1, 1), 48, 24, 513, TRANSPOSES[0], BF16),
+        dense(64, 256, 128, F16),
+    ]
+
+
+def listed():
+    """Every kernel and both sides of each boundary, on a device of a few multiprocessors."""
+    cases = one_of_each()
+    for i, (n, k) in enumerate(test_top_k_kernels.SHAPES):
+        for j, dtype in enumerate([(F16, BF16)[i % 2], F32]):
+            rows = (2, 9)[(i + j) % 2] if n < 60_000 else 1
+            cases.append(top_k(rows, n, k, dtype, largest=i % 3 > 0, hidden=i % 5 == j))
+    variants = itertools.product(
+        DTYPES, [("x",), ("x", "gate"), ("x", "bias"), ("x", "bias", "gate")], [True, False]
+    )
+    for dtype, names, approximate in variants:
+        cases.append(gelu((1, 131, 75), dtype, names, approximate))
+        if "bias" in names:
+            cases.append(gelu((30, 3, 5), dtype, names, approximate))
+    for layout, dtype in zip(test_gelu_shapes.LAYOUTS, itertools.cycle(DTYPES)):
+        cases.append(gelu(layout, dtype))
+    for i, (batch, *sizes) in enumerate(test_dot_kernels.SMALL_SHAPES):
+        for j, transposes in enumerate(TRANSPOSES):
+            dtype, result = (F16, BF16)[(i + j) % 2], (None, None, F32)[(i + j) % 3]
+            c_shape = (batch, *sizes[:2]) if (i + j) % 4 == 0 else None
+            cases.append(dot("small", (batch, batch), *sizes, transposes, dtype, result, c_shape))
+    for transposes, dtype in zip(TRANSPOSES, itertools.cycle(DTYPES)):
+        cases.append(dot("padded", (3, 1), 37, 150, 9, transposes, dtype))
+    return cases
+
+
+def _size(rng, most):
+    """From 1 to `most`, evenly in the logarithm, and often at or beside a power of two."""
+    size = int(np.exp(rng.uniform(0, np.log(most + 1))))
+    beside = (1 << size.bit_length() - 1) + rng.integers(-1, 2)
+    return int(np.clip(pick(rng, size, size, beside), 1, most))
+
+
+def _random_top_k(rng):
+    n = _size(rng, pick(rng, 5000, 300_000))
+    k = pick(rng, _size(rng, n), _size(rng, n), n + 1 - _size(rng, n))
+    flags = [bool(rng.random() < chance) for chance in (0.5, 0.3)]
+    rows = _size(rng, 200_000 // n + 1)
+    return top_k(rows, n, k, pick(rng, *DTYPES), *flags, axis=pick(rng, 0, -1, -1, -1, -1))
+
+
+def _random_gelu(rng):
+    n = _size(rng, 6000)
+    rows = _size(rng, 100_000 // n)
+    batch = pick(rng, 1, _size(rng, 100_000 // (rows * n)))
+    names = ("x", *pick(rng, (), ("bias",), ("bias",), ("gate",), ("bias", "gate")))
+    wrt = pick(rng, None, [pick(rng, *names)])
+    return gelu((batch, rows, n), pick(rng, *DTYPES), names, pick(rng, True, False), wrt)
+
+
+def _random_dot(rng):
+    m, n, k = (_size(rng, 300) for _ in range(3))
+    batch = _size(rng, max(1, 60_000 // (m * k + k * n + m * n)))
+    return dot(
+        pick(rng, None, None, None, "padded", "blas"),
+        pick(rng, (batch, batch), (batch, batch), (1, batch), (batch, 1)),
+        *(m, n, k),
+        transposes=pick(rng, *TRANSPOSES),
+        dtype=pick(rng, F16, BF16, *DTYPES),
+        result=pick(rng, None, None, F32),
+        c_shape=pick(rng, None, None, (batch, m, n), (1, m, n), (1, 1, n)),
+        alpha=pick(rng, 1, 1, -0.75),
+        beta=pick(rng, 1, 0.3),
+    )
+
+
+def _random_dense(rng):
+    multiple = pick(rng, 1, 8)
+    return dense(*(multiple * _size(rng, 256 // multiple) for _ in range(3)), pick(rng, *DTYPES))
+
+
+def at_random(rng):
+    return pick(rng, *[_random_top_k, _random_gelu, _random_dot] * 3, _random_dense)(rng)

@@ -1,0 +1,87 @@
+"""Each op on more than 2^31 elements. A short table repeats to fill the input, on the device, and
+the results must repeat the table's own."""
+
+import dot_oracle
+import gelu_oracle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import top_k_oracle
+from dot_oracle import BF16, F16, integers
+
+import jax_halfops as ho
+
+pytestmark = pytest.mark.gpu
+
+ELEMENTS = 2**31 + 2**24
+PERIOD = 13  # Prime, so that an offset that wraps at a power of two lands on another row.
+
+
+def _repeat(table, count):
+    return table[jnp.arange(count) % len(table)]
+
+
+repeat = jax.jit(_repeat, static_argnums=1)
+
+
+@jax.jit
+def repeats(x, table):
+    bits = f"uint{8 * x.dtype.itemsize}"
+    return jnp.all(x.view(bits) == _repeat(table, len(x)).view(bits))
+
+
+@pytest.mark.parametrize(("n", "k"), [(61, 4), (3001, 70), (131_075, 64), (600_001, 4100)])
+def test_top_k_of_many_rows(n, k):
+    table = np.stack(list(top_k_oracle.hard_rows(n, k, BF16).values())[:PERIOD])
+    results = ho.top_k(repeat(table, ELEMENTS // n), k, implementation="native")
+    assert all(map(repeats, results, top_k_oracle.expected(table, k)))
+
+
+@pytest.mark.parametrize("k", [1, 100, 5000])
+def test_top_k_of_the_longest_row(k):
+    n = 2**31 - 1
+    planted = np.array([n - 1, n - 2, 2**30, 7])
+    x = jax.jit(lambda: jnp.zeros(n, BF16).at[planted].set(np.array([4, 3, 3, 1], BF16)))()
+    values, indices = ho.top_k(x, k, implementation="native")
+    zeros = np.delete(np.arange(k + 8), 7)
+    np.testing.assert_array_equal(indices, [n - 1, 2**30, n - 2, 7, *zeros][:k])
+    dot_oracle.assert_equal(values, np.array([4, 3, 3, 1, *zeros * 0][:k]))
+
+
+@pytest.mark.parametrize("n", [4096, 1001])
+def test_fast_gelu_and_its_gradients(n):
+    x, cotangent, bias = (gelu_oracle.normal(i, (PERIOD, n), BF16) for i in range(3))
+    bias, copies = bias[0], ELEMENTS // (PERIOD * n)
+
+    def forward(x, bias):
+        return ho.fast_gelu(x, bias, implementation="native")
+
+    backward = jax.jit(lambda x, bias, cotangent: jax.vjp(forward, x, bias)[1](cotangent))
+    y, (dx, _) = forward(x, bias), backward(x, bias, cotangent)
+    gelu_oracle.assert_matches({"x": x, "bias": bias}, cotangent, y, {"x": dx})
+
+    huge = repeat(x, copies * PERIOD)
+    assert repeats(forward(huge, bias), y)
+    huge_dx, dbias = backward(huge, bias, repeat(cotangent, len(huge)))
+    assert repeats(huge_dx, dx)
+    wide = gelu_oracle.wide
+    terms = copies * wide(cotangent) * gelu_oracle.slope(wide(x) + wide(bias))
+    slack = 1e-6 * copies * np.abs(wide(cotangent)).sum(0)
+    gelu_oracle.assert_within(dbias, terms.sum(0), gelu_oracle.ulp(terms.sum(0), BF16) + slack)
+
+
+@pytest.mark.parametrize("side", [33, 256])
+def test_batched_dot_of_many_matrices(side):
+    a, b = (integers((PERIOD, side, side), seed=seed) for seed in (0, 1))
+    count = ELEMENTS // side**2
+    d = ho.batched_dot(repeat(a, count), repeat(b, count), implementation="native")
+    assert repeats(d, (dot_oracle.product(a, b) + 0.0).astype(F16))
+
+
+def test_dense_of_many_rows():
+    x, w, bias = integers((PERIOD, 256)), integers((256, 256)), integers((256,))
+    y = ho.dense(repeat(x, ELEMENTS // 256), w, bias, activation="gelu", implementation="native")
+    exact = gelu_oracle.value(dot_oracle.product(x, w, bias))
+    np.testing.assert_allclose(y[:PERIOD], exact, rtol=2**-10, atol=1e-3)
+    assert repeats(y, y[:PERIOD])

@@ -1,0 +1,68 @@
+"""Nothing leaks, and running out of memory is survived. Other users of the GPU upset the first."""
+
+import ctypes
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_halfops as ho
+from stress import cases
+
+pytestmark = pytest.mark.gpu
+
+CALLS = 100_000
+
+
+def heap_bytes():
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [("each", ctypes.c_size_t * 10)]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    fields = mallinfo().each
+    return fields[4] + fields[7]  # In mappings of their own, and in the arenas.
+
+
+def device_bytes():
+    """Of the whole device, since cuBLAS and the driver allocate outside XLA's pool."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert driver.cuCtxSetCurrent(context) == 0
+    assert driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return total.value - free.value
+
+
+def test_100_000_calls_leak_nothing(harness):
+    each = cases.one_of_each()
+    inputs = jax.device_put([case.draw(np.random.default_rng(0)) for case in each])
+    calls = harness.variable("calls")
+
+    def usage_after(count):
+        calls.value = 0
+        while calls.value < count:
+            jax.block_until_ready([c.jitted(*x) for c, x in zip(each, inputs, strict=True)])
+        gc.collect()
+        pool = jax.devices()[0].memory_stats()["bytes_in_use"]
+        return np.array([pool, device_bytes(), heap_bytes()])
+
+    before = usage_after(5000)
+    pool, device, heap = usage_after(CALLS) - before
+    print(f"growth in bytes: XLA's pool {pool}, the device {device}, the host's heap {heap}")
+    assert pool <= 0
+    assert device <= 0
+    # One of malloc's smallest blocks, lost in each call of the rarest handler, would be more.
+    assert heap < 32 * CALLS / 16
+
+
+def test_calls_work_after_running_out_of_memory():
+    column = jnp.ones((1 << 20, 8), jnp.float16)
+    with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):  # The result would take 2 TiB.
+        ho.batched_dot(
+            column, column, transpose_b=True, implementation="native"
+        ).block_until_ready()
+    for case in cases.one_of_each():
+        case.compare(np.random.default_rng(0))

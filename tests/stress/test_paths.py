@@ -1,0 +1,110 @@
+"""Every kernel path: on guarded buffers, on smaller devices, and for compute-sanitizer."""
+
+import re
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+from dot_oracle import F16, F32, TRANSPOSES
+from jax.experimental.mosaic.gpu import profiler
+
+from stress import PARTS, cases
+
+pytestmark = pytest.mark.gpu
+
+FEW = 4  # So few multiprocessors that small inputs take the paths of large ones.
+# Multiprocessors, and the most shared memory of a block.
+DEVICES = {"A100": (108, 163 << 10), "RTX3060": (28, 99 << 10)}
+
+
+def compare(chosen):
+    rng = np.random.default_rng(0)
+    for case in chosen:
+        case.compare(rng)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_under_a_sanitizer(harness, part):
+    with harness.using(bare=1, multiprocessors=FEW):
+        compare(cases.listed()[part::PARTS])
+
+
+@pytest.mark.parametrize("fault", ["overrun", "unwritten"])
+def test_a_fault_for_the_sanitizer(harness, fault):
+    with harness.using(bare=1, **{f"plant_{fault}": 1}):
+        jax.block_until_ready(cases.top_k(5, 61, 6, F16).jitted(np.zeros((5, 61), F16), None))
+
+
+@pytest.fixture(scope="module")
+def listed():
+    return cases.listed()
+
+
+def test_the_listed_cases_launch_every_kernel(harness, listed):
+    def plain(name):
+        return re.sub(r"^void |\(anonymous namespace\)::|<unnamed>::|\s", "", name)
+
+    def output(*command, **options):
+        return subprocess.check_output(command, text=True, **options)
+
+    symbols = re.findall(r"ENTRY\s+(\S+)", output("cuobjdump", "-symbols", harness.extension))
+    built = set(map(plain, output("c++filt", input="\n".join(symbols)).splitlines()))
+    built.remove("halfops::gpu::ProbeKernel()")
+
+    def run_all():
+        compare(listed)
+
+    run_all.trace = run_all.lower = NotImplemented  # Or the profiler would jit it.
+    with harness.using(multiprocessors=FEW):
+        _, launches = profiler.Cupti(finalize=False).measure(run_all, aggregate=False)()
+    assert built - {plain(name) for name, _ in launches} == set()
+    print(f"{len(listed)} cases launch all {len(built)} kernels")
+
+
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_garbage_and_odd_addresses_change_nothing(harness, listed, misalignment):
+    with harness.using(fences=1, misalignment=misalignment, multiprocessors=FEW * misalignment):
+        compare(listed)
+
+
+def test_the_fences_notice_an_overrun(harness):
+    with (
+        harness.using(fences=1, plant_overrun=1),
+        pytest.raises(jax.errors.JaxRuntimeError, match="wrote outside its buffers"),
+    ):
+        compare([cases.top_k(5, 61, 6, F16)])
+
+
+@pytest.fixture(scope="module")
+def hungry():
+    """Cases that take as much shared memory as they can get."""
+    return [
+        cases.top_k(140, 32784, 2048, F32),
+        cases.top_k(100, 100_000, 4096, F32),
+        *(
+            cases.dot(None, (140, 140), 65, n, k, transposes, F16, F32)
+            for (n, k), transposes in zip(
+                [(171, 181), (1, 1006), (865, 1)], TRANSPOSES, strict=False
+            )
+        ),
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_plans_for_smaller_devices_run(harness, listed, hungry, device):
+    multiprocessors, shared_bytes = DEVICES[device]
+    with harness.using(multiprocessors=multiprocessors, shared_bytes=shared_bytes):
+        compare([*listed, *hungry])
+
+
+def test_the_limits_come_from_the_device_and_bind(harness):
+    case = cases.dot("small", (1, 1), 17, 171, 181, TRANSPOSES[0], F16)
+    with (
+        harness.using(shared_bytes=49 << 10),
+        pytest.raises(jax.errors.JaxRuntimeError, match="shared memory"),
+    ):
+        compare([case])
+    device = jax.devices()[0]
+    assert harness.variable("real_multiprocessors").value == device.core_count
+    assert harness.variable("real_shared_bytes").value == device.shared_memory_per_block_optin
