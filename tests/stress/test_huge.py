@@ -49,7 +49,7 @@ def test_top_k_of_the_longest_row(k):
     dot_oracle.assert_equal(values, np.array([4, 3, 3, 1, *zeros * 0][:k]))
 
 
-@pytest.mark.parametrize("n", [4096, 1001])
+@pytest.mark.parametrize("n", [4096, 1001, 1])
 def test_fast_gelu_and_its_gradients(n):
     x, cotangent, bias = (gelu_oracle.normal(i, (PERIOD, n), BF16) for i in range(3))
     bias, copies = bias[0], ELEMENTS // (PERIOD * n)
@@ -69,6 +69,13 @@ def test_fast_gelu_and_its_gradients(n):
     terms = copies * wide(cotangent) * gelu_oracle.slope(wide(x) + wide(bias))
     slack = 1e-6 * copies * np.abs(wide(cotangent)).sum(0)
     gelu_oracle.assert_within(dbias, terms.sum(0), gelu_oracle.ulp(terms.sum(0), BF16) + slack)
+
+
+def test_fast_gelu_of_one_row():
+    x, bias = (gelu_oracle.normal(seed, PERIOD, F16) for seed in (0, 1))
+    y = ho.fast_gelu(repeat(x, ELEMENTS), repeat(bias, ELEMENTS), implementation="native")
+    gelu_oracle.assert_matches({"x": x, "bias": bias}, x, y[:PERIOD], {})
+    assert repeats(y, y[:PERIOD])
 
 
 @pytest.mark.parametrize("side", [33, 256])
