@@ -26,6 +26,7 @@ class Job:
     tests: str
     tool: str = ""
     report: str = ""  # What the tool must find, where a fault is planted.
+    ours: bool = True  # Whether the tool watches only our own kernels.
     allocator: str = "default"
     alone: bool = False
 
@@ -34,14 +35,16 @@ def all_jobs():
     parts = range(PARTS)
     fault = "test_paths.py::test_a_fault_for_the_sanitizer"
     return [
-        Job("paths", "test_paths.py -k not sanitizer and not garbage"),
-        Job("garbage", "test_paths.py -k garbage"),
+        *(Job(f"garbage-{i}", f"test_paths.py -k change_nothing[{i}]") for i in (0, 1)),
+        *(Job(f"random-{i}", f"test_random.py -k oracles[{i}]") for i in parts),
         # XLA's pool would keep every size that it has seen.
         Job("huge", "test_huge.py", allocator="platform"),
         Job("runtime", "test_runtime.py"),
-        *(Job(f"random-{i}", f"test_random.py -k oracles[{i}]") for i in parts),
+        Job("coverage", "test_paths.py -k every_kernel or fences or limits"),
+        *(Job(f"limits-{name}", f"test_paths.py -k {name}") for name in ("A100", "GeForce")),
+        *(Job(f"{tool}-blas", "test_paths.py -k blas_under", tool, ours=False) for tool in TOOLS),
         *(
-            Job(f"{tool}-{i}", f"test_paths.py -k under_a_sanitizer[{i}]", tool)
+            Job(f"{tool}-{i}", f"test_paths.py -k kernels_under_a_sanitizer[{i}]", tool)
             for tool in TOOLS
             for i in parts
         ),
@@ -58,8 +61,8 @@ def run(job, options):
     command += ["-vs", "--tb=short", "--durations=3", "-pno:cacheprovider", "-pno:xdist"]
     command += [f"--harness={options.harness}", f"--seed={options.seed}"]
     if job.tool:
-        # Only our kernels are watched. XLA and cuBLAS also make calls that are meant to fail.
-        watch = ["--kernel-name", "kns=halfops", "--report-api-errors", "no"]
+        watch = ["--report-api-errors", "no"]  # XLA and cuBLAS make calls that are meant to fail.
+        watch += ["--kernel-name", "kns=halfops"] * job.ours
         watch += ["--check-api-memory-access", "no"] * (job.tool == "initcheck")
         watch += ["--show-backtrace", "device", "--print-limit", "10"]
         command = ["compute-sanitizer", "--tool", job.tool, *watch, *command]

@@ -17,6 +17,7 @@ import top_k_oracle
 from dot_oracle import BF16, F16, F32, TRANSPOSES
 
 import jax_halfops as ho
+from jax_halfops import _dot_native
 
 DTYPES = [F16, BF16, F32]
 NO_GRAPHS = {"xla_gpu_graph_min_graph_size": 1 << 30}
@@ -28,6 +29,7 @@ class Case:
     function: Callable
     draw: Callable  # From a NumPy generator to a tuple of inputs.
     check: Callable  # Takes the results, then the inputs.
+    may_call_blas: bool = False
 
     @functools.cached_property
     def jitted(self):
@@ -131,6 +133,7 @@ def dot(path, batches, m, n, k, transposes, dtype, result=None, c_shape=None, **
             *_factors(rng, result, [c_shape] * bool(c_shape)),
         ),
         functools.partial(dot_oracle.assert_rounded_once, **options),
+        may_call_blas=path != "small",
     )
 
 
@@ -145,6 +148,22 @@ def dense(m, n, k, dtype):
         f"dense({m=}, {n=}, {k=}, {dtype})",
         lambda *arrays: ho.dense(*arrays, activation="gelu", implementation="native"),
         lambda rng: tuple(_factors(rng, dtype, [(m, k), (k, n), (n,)])),
+        check,
+        may_call_blas=True,
+    )
+
+
+def resize(shape, rows, columns, dtype):
+    """The padded path's copy, by itself."""
+
+    def check(y, x):
+        padded = np.pad(dot_oracle.wide(x), [(0, 0), (0, rows), (0, columns)])
+        dot_oracle.assert_equal(y, padded[:, :rows, :columns])
+
+    return Case(
+        f"resize({shape}, {rows=}, {columns=}, {dtype})",
+        lambda x: _dot_native._resize(x, rows, columns),
+        lambda rng: _factors(rng, dtype, [shape]),
         check,
     )
 
@@ -188,7 +207,7 @@ def listed():
             cases.append(dot("small", (batch, batch), *sizes, transposes, dtype, result, c_shape))
     for transposes, dtype in zip(TRANSPOSES, itertools.cycle(DTYPES)):
         cases.append(dot("padded", (3, 1), 37, 150, 9, transposes, dtype))
-    return cases
+    return [*cases, resize((3, 37, 150), 40, 192, F16), resize((3, 40, 192), 37, 149, F32)]
 
 
 def _size(rng, most):

@@ -39,12 +39,16 @@ def device_bytes():
 def test_100_000_calls_leak_nothing(harness):
     each = cases.one_of_each()
     inputs = jax.device_put([case.draw(np.random.default_rng(0)) for case in each])
+    every_op = jax.jit(
+        lambda inputs: [case.function(*x) for case, x in zip(each, inputs, strict=True)],
+        compiler_options=cases.NO_GRAPHS,
+    )
     calls = harness.variable("calls")
 
     def usage_after(count):
         calls.value = 0
         while calls.value < count:
-            jax.block_until_ready([c.jitted(*x) for c, x in zip(each, inputs, strict=True)])
+            jax.block_until_ready(every_op(inputs))
         gc.collect()
         pool = jax.devices()[0].memory_stats()["bytes_in_use"]
         return np.array([pool, device_bytes(), heap_bytes()])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 FEW = 4  # So few multiprocessors that small inputs take the paths of large ones.
 # Multiprocessors, and the most shared memory of a block.
-DEVICES = {"A100": (108, 163 << 10), "RTX3060": (28, 99 << 10)}
+DEVICES = {"A100": (108, 163 << 10), "GeForce": (28, 99 << 10)}
 
 
 def compare(chosen):
@@ -25,9 +25,14 @@ def compare(chosen):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_under_a_sanitizer(harness, part):
+def test_kernels_under_a_sanitizer(harness, part):
     with harness.using(bare=1, multiprocessors=FEW):
-        compare(cases.listed()[part::PARTS])
+        compare([case for case in cases.listed() if not case.may_call_blas][part::PARTS])
+
+
+def test_blas_under_a_sanitizer(harness):
+    with harness.using(bare=1):
+        compare(case for case in cases.listed() if case.may_call_blas)
 
 
 @pytest.mark.parametrize("fault", ["overrun", "unwritten"])
@@ -36,12 +41,7 @@ def test_a_fault_for_the_sanitizer(harness, fault):
         jax.block_until_ready(cases.top_k(5, 61, 6, F16).jitted(np.zeros((5, 61), F16), None))
 
 
-@pytest.fixture(scope="module")
-def listed():
-    return cases.listed()
-
-
-def test_the_listed_cases_launch_every_kernel(harness, listed):
+def test_the_listed_cases_launch_every_kernel(harness):
     def plain(name):
         return re.sub(r"^void |\(anonymous namespace\)::|<unnamed>::|\s", "", name)
 
@@ -51,6 +51,8 @@ def test_the_listed_cases_launch_every_kernel(harness, listed):
     symbols = re.findall(r"ENTRY\s+(\S+)", output("cuobjdump", "-symbols", harness.extension))
     built = set(map(plain, output("c++filt", input="\n".join(symbols)).splitlines()))
     built.remove("halfops::gpu::ProbeKernel()")
+
+    listed = cases.listed()
 
     def run_all():
         compare(listed)
@@ -63,9 +65,9 @@ def test_the_listed_cases_launch_every_kernel(harness, listed):
 
 
 @pytest.mark.parametrize("misalignment", [0, 1])
-def test_garbage_and_odd_addresses_change_nothing(harness, listed, misalignment):
+def test_garbage_and_odd_addresses_change_nothing(harness, misalignment):
     with harness.using(fences=1, misalignment=misalignment, multiprocessors=FEW * misalignment):
-        compare(listed)
+        compare(cases.listed())
 
 
 def test_the_fences_notice_an_overrun(harness):
@@ -92,10 +94,10 @@ def hungry():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_plans_for_smaller_devices_run(harness, listed, hungry, device):
+def test_the_plans_for_smaller_devices_run(harness, hungry, device):
     multiprocessors, shared_bytes = DEVICES[device]
     with harness.using(multiprocessors=multiprocessors, shared_bytes=shared_bytes):
-        compare([*listed, *hungry])
+        compare([*cases.listed(), *hungry])
 
 
 def test_the_limits_come_from_the_device_and_bind(harness):
