@@ -30,10 +30,10 @@ class Program:
     bar: float = NO_SLOWER
 
 
-def _normal(dtype: Any, *shape: int, scale: float = 1) -> jax.Array:
+def _normal(seed: int, *shape: int, scale: float = 1, mean: float = 0) -> jax.Array:
     """Drawn by NumPy, so that no shape costs a compilation."""
-    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
-    return jax.device_put((scale * values).astype(dtype))
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return jax.device_put((mean + scale * values).astype(np.float16))
 
 
 @functools.cache
@@ -56,10 +56,10 @@ def _minilm() -> search.Weights:
         **{f"encoder.layer.{i}.{x}": layer[x] for i in range(search.LAYERS) for x in layer},
     }
     weights = {}
-    for name, shape in shapes.items():
-        scale = 1 if name.endswith("LayerNorm") else 0.03
-        weights[f"{name}.weight"] = _normal(jnp.float16, *shape, scale=scale)
-        weights[f"{name}.bias"] = _normal(jnp.float16, shape[0], scale=0.03)
+    for seed, (name, shape) in enumerate(shapes.items()):
+        mean = float(name.endswith("LayerNorm"))
+        weights[f"{name}.weight"] = _normal(2 * seed, *shape, scale=0.05, mean=mean)
+        weights[f"{name}.bias"] = _normal(2 * seed + 1, shape[0], scale=0.05)
     return weights
 
 
@@ -70,6 +70,7 @@ def _texts(count: int, length: int) -> tuple[Any, ...]:
 
 
 def _query(example: ModuleType, index: jax.Array, *text: Any) -> jax.Array:
+    """Only the scores: rounding may swap passages that nearly tie."""
     return example.nearest(example.encode(*text), index, 10)[0]
 
 
@@ -105,7 +106,7 @@ def examples() -> Iterator[Program]:
     )
     yield Program(
         "search, 1 question in 100000 passages",
-        lambda: (_normal(jnp.float16, 100_000, 384), *_texts(1, 64)),
+        lambda: (_normal(0, 100_000, 384), *_texts(1, 64)),
         *both(search, _query),
         tolerance=0.01,
     )
@@ -129,7 +130,7 @@ def tiny_calls() -> Iterator[Program]:
         for mode, wrap in [("jitted", jax.jit), ("eager", lambda call: call)]:
             yield Program(
                 f"tiny {name}, {mode}",
-                lambda shapes=shapes: tuple(_normal(jnp.float16, *shape) for shape in shapes),
+                lambda shapes=shapes: tuple(_normal(i, *x) for i, x in enumerate(shapes)),
                 *map(wrap, calls),
                 tolerance=0.01,
                 bar=TINY_CALL_ALLOWANCE,

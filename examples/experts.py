@@ -64,7 +64,7 @@ def train_step(state: Any, x: jax.Array, target: jax.Array) -> tuple[Any, jax.Ar
     return (optax.apply_updates(params, updates), moments), loss
 
 
-def train(steps: int = 200, tokens: int = 512, width: int = 32) -> list[float]:
+def train(steps: int = 100, tokens: int = 512, width: int = 32) -> list[float]:
     """The loss at each step."""
     state, losses = initial_state(batch(0, tokens, width)[0]), []
     for step in range(steps):
@@ -74,5 +74,6 @@ def train(steps: int = 200, tokens: int = 512, width: int = 32) -> list[float]:
 
 
 if __name__ == "__main__":
-    for step, loss in list(enumerate(train()))[::20]:
-        print(f"step {step:3}  loss {loss:.4f}")
+    losses = train()
+    for step in range(0, len(losses), 10):
+        print(f"steps {step:2} to {step + 9:2}: loss {sum(losses[step : step + 10]) / 10:.4f}")

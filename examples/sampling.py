@@ -43,4 +43,5 @@ def generate(
 
 if __name__ == "__main__":
     model_key, sampling_key = jax.random.split(jax.random.key(0))
-    print(generate(random_model(model_key), sampling_key, jnp.arange(4), steps=10))
+    table, prompts = random_model(model_key), jnp.arange(4)
+    print(generate(table, sampling_key, prompts, steps=8))

@@ -4,6 +4,7 @@ python examples/search.py "how do I install it for an AMD card?" [FILE ...]
 """
 
 import argparse
+import functools
 import re
 import sys
 from pathlib import Path
@@ -83,6 +84,7 @@ def embed(weights: Weights, tokenizer: Tokenizer, texts: list[str]) -> np.ndarra
     return np.concatenate(vectors)[np.argsort(order)]
 
 
+@functools.partial(jax.jit, static_argnames="k")
 def nearest(queries: jax.Array, index: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """For each query, the cosines and positions of the k closest rows of the index."""
     return ho.top_k(queries @ index.T, min(k, len(index)))
@@ -120,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    vectors = jnp.asarray(embed(weights, tokenizer, [arguments.question, *(x for _, x in found)]))
+    vectors = embed(weights, tokenizer, [arguments.question, *(text for _, text in found)])
     cosines, rows = nearest(vectors[:1], vectors[1:], arguments.k)
     for cosine, row in zip(cosines[0].tolist(), rows[0].tolist(), strict=True):
         print(f"{cosine:.2f}  {found[row][0]}\n{found[row][1]}\n")

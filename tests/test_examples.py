@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -29,11 +30,6 @@ def example(name):
     return importlib.import_module(f"examples.{name}")
 
 
-def run(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(Path(ho.__file__).parents[1])}
-    return subprocess.check_output([sys.executable, *arguments], text=True, env=environment)
-
-
 @pytest.fixture(scope="module")
 def search():
     return example("search")
@@ -53,7 +49,7 @@ def reference():
 
 
 def test_embeddings_match_the_float32_model(search, model, reference, monkeypatch):
-    monkeypatch.setattr(search, "BATCH", 3)  # Two batches, of different lengths.
+    monkeypatch.setattr(search, "BATCH", 4)  # Two batches, of different lengths.
     ours = search.embed(*search.load(model), TEXTS)
     assert ours.dtype == jnp.float16
     ours = np.asarray(ours, np.float64)
@@ -75,7 +71,12 @@ def test_search_finds_a_paragraph_that_shares_no_word_with_the_question(
 
 
 def test_search_reads_our_docs_by_default(model):
-    output = run(ROOT / "examples/search.py", "does it work on a Radeon?", "--model", model)
+    command = [sys.executable, ROOT / "examples/search.py", "does it work on a Radeon?"]
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(ho.__file__).parents[1]),
+        "XLA_FLAGS": "--xla_gpu_autotune_level=0",  # Tuning for each length is most of the time.
+    }
+    output = subprocess.check_output([*command, "--model", model], text=True, env=environment)
     assert output.count(str(ROOT / "docs")) == 3
     assert "AMD" in output
 
@@ -111,6 +112,9 @@ def test_search_names_bad_input(search, arguments, message, tmp_path, monkeypatc
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+sample = jax.jit(sampling.sample, static_argnums=2)
+
+
 @pytest.mark.parametrize(
     ("k", "p", "kept"), [(5, 1.0, 5), (3, 1.0, 3), (5, 0.8, 3), (3, 0.8, 2), (5, 1e-6, 1)]
 )
@@ -118,7 +122,7 @@ def test_sampling_draws_from_the_nucleus_of_the_k_best(k, p, kept):
     tokens, shares = np.array([17, 3, 39, 0, 22]), np.array([0.5, 0.25, 0.125, 0.07, 0.055])
     logits = np.full((20_000, 40), -3, np.float32)
     logits[:, tokens] = np.log(shares)
-    drawn = jax.jit(sampling.sample, static_argnums=2)(jax.random.key(0), logits, k, p)
+    drawn = sample(jax.random.key(0), logits, k, p)
     wanted = np.zeros(40)
     wanted[tokens[:kept]] = shares[:kept] / shares[:kept].sum()
     seen = np.bincount(drawn, minlength=40) / len(drawn)
@@ -126,26 +130,24 @@ def test_sampling_draws_from_the_nucleus_of_the_k_best(k, p, kept):
     np.testing.assert_allclose(seen, wanted, atol=0.015)
 
 
-def test_generation_gives_the_tokens_of_stock_jax():
-    inputs = sampling.random_model(jax.random.key(0)), jax.random.key(1), jnp.arange(2)
-    ours = sampling.generate(*inputs, steps=6)
-    np.testing.assert_array_equal(ours, stock.twin(sampling).generate(*inputs, steps=6))
-    assert len(np.unique(ours)) == 12
+def test_the_sampling_script_prints_the_tokens_of_stock_jax(capsys):
+    script = runpy.run_path(sampling.__file__, run_name="__main__")
+    inputs = (script[name] for name in ("table", "sampling_key", "prompts"))
+    tokens = stock.twin(sampling).generate(*inputs, steps=8)
+    assert capsys.readouterr().out == f"{tokens}\n"
+    assert len(np.unique(tokens)) > tokens.size / 2
 
 
-def test_the_loss_falls_and_follows_stock_jax():
+def test_the_training_scripts_loss_falls_and_follows_stock_jax(capsys):
     experts = example("experts")
     with jax.numpy_dtype_promotion("standard"):  # Optax needs it.
-        ours, theirs = experts.train(100), stock.twin(experts).train(100)
+        ours = runpy.run_path(experts.__file__, run_name="__main__")["losses"]
+        theirs = stock.twin(experts).train()
     assert ours[-1] < ours[0] / 5
     np.testing.assert_allclose(ours[:5], theirs[:5], rtol=0.01)
     # Rounding moves a few tokens to other experts, so later steps agree on average.
-    np.testing.assert_allclose(*(np.reshape(x, (10, 10)).mean(1) for x in (ours, theirs)), 0.03)
-
-
-@pytest.mark.parametrize(("name", "lines"), [("sampling", 4), ("experts", 10)])
-def test_the_script_runs(name, lines):
-    assert len(run(example(name).__file__).splitlines()) == lines
+    printed = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    np.testing.assert_allclose(printed, np.reshape(theirs, (10, 10)).mean(1), rtol=0.03)
 
 
 def test_only_the_twin_is_free_of_our_primitives():
