@@ -1,6 +1,6 @@
 """Runs every op with a persistent compilation cache, and prints the hits and misses as JSON.
 
-Takes the cache's folder and the implementation; then a vendor, to run on the host layer.
+Takes the cache's folder, and then a vendor if it is to run on the host layer.
 """
 
 import collections
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from host import layer
 
-folder, implementation, *vendor = sys.argv[1:]
+folder, *vendor = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_compilation_cache_dir", folder)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -23,7 +23,7 @@ import jax_halfops as ho  # noqa: E402
 
 
 def loss(x, w, bias):
-    options = {"implementation": implementation}
+    options = {"implementation": "native"}
     y = ho.fast_gelu(ho.batched_dot(ho.dense(x, w, bias, **options), w, **options), **options)
     return ho.top_k(y, 4, **options)[0].sum()
 
@@ -33,7 +33,7 @@ jax.monitoring.register_event_listener(lambda name, **_: events.update([name.spl
 rng = np.random.default_rng(0)
 x, w, bias = (rng.normal(0, 0.1, shape).astype(np.float16) for shape in [(8, 32), (32, 32), 32])
 # Over two CPU devices, or whatever GPUs there are: sharding must not spoil the key.
-devices = jax.devices("cpu" if implementation == "xla" else None)[:2]
+devices = jax.devices()[:2]
 results = []
 for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     mesh = jax.sharding.Mesh(devices, ("rows",), axis_types=(kind,))

@@ -1,9 +1,8 @@
-"""Runs one custom call, as a compiled program has it, against NumPy."""
+"""Runs custom calls, as a compiled program has them, against NumPy."""
 
 import dot_oracle
 import gelu_oracle
 import jax
-import numpy as np
 import top_k_oracle
 
 
@@ -39,7 +38,11 @@ _CHECKS = {"top_k": _top_k, "gelu": _gelu, "gelu_backward": _gelu_backward}
 _CHECKS |= dict.fromkeys(["dot", "bias_dot", "small_dot"], _product)
 
 
-def check(call):
-    operands = [dot_oracle.normal(x.shape, x.dtype, i) for i, x in enumerate(call.operands)]
-    results = [np.asarray(x) for x in jax.jit(call.run)(*operands)]
-    _CHECKS[call.name](operands, results, **call.attributes)
+def check(calls):
+    operands = [
+        [dot_oracle.normal(x.shape, x.dtype, i) for i, x in enumerate(call.operands)]
+        for call in calls
+    ]
+    run_all = jax.jit(lambda each: [call.run(*x) for call, x in zip(calls, each, strict=True)])
+    for call, x, results in zip(calls, operands, jax.device_get(run_all(operands)), strict=True):
+        _CHECKS[call.name](x, results, **call.attributes)

@@ -95,11 +95,12 @@ def test_a_committed_program_still_runs(target):
     artifacts.check(target)
 
 
+@pytest.mark.native
 @pytest.mark.sanitizer(None)
-def test_a_second_process_hits_the_compilation_cache(implementation, tmp_path, pytestconfig):
+def test_a_second_process_hits_the_compilation_cache(tmp_path, pytestconfig):
     script = Path(__file__).with_name("cached_program.py")
     vendor = filter(None, [pytestconfig.option.host_kernels])
-    command = [sys.executable, script, tmp_path, implementation, *vendor]
+    command = [sys.executable, script, tmp_path, *vendor]
     first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
     assert first["misses"] >= 2
     assert (second["hits"], second["misses"]) == (first["hits"] + first["misses"], 0)

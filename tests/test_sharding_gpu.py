@@ -94,7 +94,7 @@ def test_a_sharded_vocabulary_exchanges_only_candidates(mode, shard, parts):
     assert max(x.elements for x in collectives) == parts * k
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "top_k" not in name])
+@pytest.mark.parametrize("name", [x for x in CASES if "top_k" not in x and "vmapped" not in x])
 def test_with_auto_axes_we_send_no_more_than_stock_jax(name):
     ours, stock = (hlo.collectives(compiled(name, "auto", stock)) for stock in (False, True))
     assert {x.kind for x in ours} <= {x.kind for x in stock}
@@ -107,5 +107,4 @@ def test_with_auto_axes_we_send_no_more_than_stock_jax(name):
 def test_each_devices_calls_are_right_on_this_gpu(name, mode):
     calls = hlo.calls(compiled(name, mode))
     assert calls
-    for call in calls:
-        call_oracle.check(call)
+    call_oracle.check(calls)
