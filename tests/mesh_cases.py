@@ -106,14 +106,14 @@ CASES = {
         mapped(dense_gelu, (0, None, None)), stock_dense_gelu, COLUMN_PARALLEL, FEATURES
     ),
 }
-MODES = ("explicit", "manual", "auto")
-PROGRAMS = [
-    (name, x) for name, case in CASES.items() for x in MODES if case.is_local or x != "manual"
-]
+# The programs that run our calls on shards, by name and mode.
+ON_SHARDS = [(name, "explicit") for name in CASES]
+ON_SHARDS += [(name, "manual") for name, case in CASES.items() if case.is_local]
+ON_SHARDS += [(name, "auto") for name in CASES if "top_k" in name]
 
 
 def make_mesh(devices, mode):
-    """Two by the rest. `mode` is one of MODES, or the types of the two axes."""
+    """Two by the rest. `mode` is "explicit", "manual", "auto", or the types of the two axes."""
     both = {"auto": AxisType.Auto, "explicit": AxisType.Explicit, "manual": AxisType.Explicit}
     types = (both[mode],) * 2 if isinstance(mode, str) else mode
     return jax.sharding.Mesh(np.reshape(devices, (2, -1)), AXES, axis_types=types)

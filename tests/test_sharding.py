@@ -19,7 +19,7 @@ from jax.sharding import AxisType
 from mesh_cases import (
     AXES,
     CASES,
-    PROGRAMS,
+    ON_SHARDS,
     affine,
     assert_shards_match,
     check,
@@ -232,7 +232,7 @@ class TestThroughXla(Checks):
 class TestOurCalls(Checks):
     implementation = "native"
 
-    @pytest.mark.parametrize(("name", "mode"), PROGRAMS)
+    @pytest.mark.parametrize(("name", "mode"), [*ON_SHARDS, ("dense and gelu, n", "auto")])
     def test_results_and_gradients_equal_the_unsharded_ones(self, name, mode):
         check(name, mode, jax.devices(), "native")
 

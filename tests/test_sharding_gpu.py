@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
-from mesh_cases import CASES, PROGRAMS, make_mesh, program, with_gradients
+from mesh_cases import CASES, ON_SHARDS, make_mesh, program, with_gradients
 
 from jax_halfops import _native
 
@@ -67,10 +67,7 @@ def largest_operands(program):
     return sorted(max(call.operands, key=lambda x: x.size).shape for call in calls)
 
 
-NATIVE = [(name, mode) for name, mode in PROGRAMS if mode != "auto" or "top_k" in name]
-
-
-@pytest.mark.parametrize(("name", "mode"), [x for x in NATIVE if x[0] != "top_k, vocabulary"])
+@pytest.mark.parametrize(("name", "mode"), [x for x in ON_SHARDS if x[0] != "top_k, vocabulary"])
 def test_our_calls_run_on_shards_and_nothing_is_gathered(name, mode):
     shapes, sums = ON_EACH_DEVICE[name]
     if (name, mode) == ("top_k, long rows", "auto"):  # In parts, in case the rows are sharded.
@@ -103,7 +100,7 @@ def test_with_auto_axes_we_send_no_more_than_stock_jax(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "mode"), [x for x in NATIVE if x[1] != "manual"])
+@pytest.mark.parametrize(("name", "mode"), [x for x in ON_SHARDS if x[1] != "manual"])
 def test_each_devices_calls_are_right_on_this_gpu(name, mode):
     calls = hlo.calls(compiled(name, mode))
     assert calls
