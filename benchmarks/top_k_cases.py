@@ -18,25 +18,38 @@ FAMILIES = ("constant", "ascending", "descending", "narrow", "half-zero", "mostl
 HARD_DATA_ALLOWANCE = 1.25
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _make(key: jax.Array, family: int, rows: int, n: int, dtype: str) -> jax.Array:
-    """Family 0 is normal. It is traced, so that a shape compiles once."""
-    normal = jax.random.normal(key, (rows, n))
+# Making and checking inputs compiles for every shape, which is most of a run's time.
+_quick_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+
+
+@functools.partial(_quick_jit, static_argnums=(1, 2, 3))
+def _shaped(numbers: jax.Array, rows: int, n: int, dtype: str) -> jax.Array:
+    return numbers[: rows * n].reshape(rows, n).astype(dtype)
+
+
+def _normal(key: jax.Array, rows: int, n: int, dtype: str) -> jax.Array:
+    size = 1 << max(22, (rows * n - 1).bit_length())  # Few sizes, so few generators to compile.
+    return _shaped(jax.random.normal(key, (size,)), rows, n, dtype)
+
+
+@_quick_jit
+def _harden(normal: jax.Array, family: int) -> jax.Array:
+    """The family's number is traced, so that a shape compiles once."""
+    n = normal.shape[-1]
     quantiles = jax.scipy.special.ndtri(jnp.clip((jnp.arange(n) + 0.5) / n, max=1 - 1e-7))
-    ascending = jnp.broadcast_to(quantiles, (rows, n))
+    ascending = jnp.broadcast_to(quantiles.astype(normal.dtype), normal.shape)
     return lax.select_n(
         family,
-        normal,
         jnp.ones_like(normal),
         ascending,
         -ascending,
         10 + 0.1 * normal,
         jnp.maximum(normal, 0),
         jnp.where(normal > 3.5, normal, -jnp.inf),
-    ).astype(dtype)
+    )
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "largest", "length"))
+@functools.partial(_quick_jit, static_argnames=("axis", "largest", "length"))
 def _is_right(results: Any, x: jax.Array, axis: int, largest: bool, length: int) -> jax.Array:
     """Whether these are the stable sort's first k, which takes no sort to tell."""
     values, indices, x = (jnp.moveaxis(each, axis, -1) for each in (*results, x))
@@ -62,14 +75,15 @@ def _case(
     n: int,
     k: int,
     *,
-    family: int = 0,
+    family: str | None = None,
     axis: int = -1,
     largest: bool = True,
     length: int | None = None,
     bar_us: float | None = None,
 ) -> Case:
     def inputs(key: jax.Array) -> list[jax.Array]:
-        x = _make(key, family, rows, n, dtype)
+        x = _normal(key, rows, n, dtype)
+        x = _harden(x, FAMILIES.index(family)) if family else x
         return [x.T if axis == 0 else x, *([jnp.full(rows, length)] if length else [])]
 
     def ours(x: jax.Array, lengths: Any = None, *, implementation: Any) -> Any:
@@ -118,9 +132,9 @@ def bars() -> Iterator[Case]:
 
 def data() -> Iterator[Case]:
     for name, *shape in _headline():
-        for number, family in enumerate(FAMILIES, 1):
+        for family in FAMILIES:
             bar_us = HARD_DATA_ALLOWANCE * BARS_US[name]
-            case = _case(f"{name} {family}", *shape, family=number, bar_us=bar_us)
+            case = _case(f"{name} {family}", *shape, family=family, bar_us=bar_us)
             yield replace(case, varies=(f"{family} data", name))
 
 

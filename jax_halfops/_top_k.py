@@ -60,10 +60,9 @@ def top_k(
 
 def _narrow_on_host(lengths: Any) -> Any:
     """JAX would wrap 64-bit integers on their way to the device, where they should clamp."""
-    if (
-        isinstance(lengths, int | np.integer | np.ndarray)
-        and np.asarray(lengths).dtype.kind in "iu"
-    ):
+    if type(lengths) is int:
+        return np.int32(min(max(lengths, 0), _INT32_MAX))
+    if isinstance(lengths, np.integer | np.ndarray) and lengths.dtype.kind in "iu":
         return np.clip(np.asarray(lengths, np.float64), 0, _INT32_MAX).astype(np.int32)
     return lengths
 
@@ -102,7 +101,10 @@ def _row_lengths(lengths: jax.Array, rows: tuple[int, ...]) -> jax.Array:
     """One int32 for each row."""
     described = _arguments.describe(lengths)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"{_OP}: lengths must be integers, got {described}; cast it to int32")
+        cure = (
+            "for a mask, pass its sum along `axis`" if lengths.dtype == bool else "cast it to int32"
+        )
+        raise TypeError(f"{_OP}: lengths must be integers, got {described}; {cure}")
     pairs = zip(reversed(lengths.shape), reversed(rows), strict=False)
     if lengths.ndim > len(rows) or any(size not in (1, row) for size, row in pairs):
         raise ValueError(
@@ -193,6 +195,7 @@ top_k_p = _primitive.define(
     sharded=_sharded,
     xla=_top_k_xla.top_k,
     native=_top_k_native.top_k,
+    default=_top_k_native.fastest,
     partitioned=_top_k_native.partitioned,
     multiple_results=True,
 )

@@ -1,5 +1,6 @@
 """top_k as our custom call."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_halfops import _top_k_parts
+from jax_halfops import _top_k_parts, _top_k_xla
 
 _TARGET = "jax_halfops_top_k_v1"
 
@@ -18,15 +19,26 @@ _TARGET = "jax_halfops_top_k_v1"
 _SHORTEST_PART = 8192
 _ELEMENTS_PER_CANDIDATE = 128
 
+# Up to this many elements, a large k gets the room to sort whole rows, which saves launches.
+_SORTED_WHOLE = 2**20
 
-def scratch_bytes(n: int, k: int, dtype: np.dtype) -> int:
-    """Scratch for each row, on any device and for any number of rows.
+
+def _row_count(operand: Any) -> float:
+    """A symbolic number of rows counts as very many."""
+    rows = math.prod(operand.shape[:-1])
+    return math.inf if jax.export.is_symbolic_dim(rows) else rows
+
+
+def scratch_bytes(rows: float, n: int, k: int, dtype: np.dtype) -> int:
+    """Scratch for each row, which is enough on any device and for any share of the rows.
 
     Exported programs freeze it, so it leaves the kernels room to change: a fifth of the row for
     group maxima and histograms, and for a large k, three lists of winners.
     """
     if n <= 4096:
         return 0
+    if k > max(4096, n // 32) and rows * n <= _SORTED_WHOLE:
+        return 16 * (n + 256)
     lists = 12 * k + 1024 if k > 2048 else 0
     return (n * dtype.itemsize // 5 + lists + 256) // 16 * 16
 
@@ -34,13 +46,21 @@ def scratch_bytes(n: int, k: int, dtype: np.dtype) -> int:
 def _results(operand: Any, k: int) -> list[tuple[tuple[Any, ...], Any]]:
     """The shapes and dtypes of the values, the indices and the scratch."""
     *rows, n = operand.shape
-    lasts = [(k, operand.dtype), (k, np.int32), (scratch_bytes(n, k, operand.dtype), np.uint8)]
+    scratch = scratch_bytes(_row_count(operand), n, k, operand.dtype)
+    lasts = [(k, operand.dtype), (k, np.int32), (scratch, np.uint8)]
     return [((*rows, size), jnp.dtype(dtype)) for size, dtype in lasts]
 
 
 def top_k(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> list[jax.Array]:
     call = jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*x) for x in _results(operand, k)])
     return list(call(operand, *(x[..., None] for x in lengths), largest=largest)[:2])
+
+
+def fastest(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> list[jax.Array]:
+    """On most of one very long row, XLA's radix sort makes fewer passes than our merges do."""
+    if _row_count(operand) == 1 and not lengths and k > max(2**18, operand.shape[-1] // 5):
+        return _top_k_xla.by_sorting(operand, k=k, largest=largest)
+    return top_k(operand, *lengths, k=k, largest=largest)
 
 
 def partitioned(

@@ -68,3 +68,13 @@ def top_k(
         values = jnp.where(shown, values, _worst(operand.dtype, largest))
         indices = jnp.where(shown, indices, operand.shape[-1])
     return [values, indices]
+
+
+def by_sorting(operand: jax.Array, *, k: int, largest: bool) -> list[jax.Array]:
+    """Sorts whole rows of floats, on the unsigned keys for which XLA has a radix sort."""
+    signed = _keys(operand).dtype
+    flip = signed.type(jnp.iinfo(signed).max if largest else jnp.iinfo(signed).min)
+    keys = (_keys(operand) ^ flip).view(f"u{signed}")
+    positions = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
+    keys, indices = (x[..., :k] for x in lax.sort((keys, positions), is_stable=True))
+    return [_total_order(keys.view(signed) ^ flip).view(operand.dtype), indices]

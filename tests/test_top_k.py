@@ -108,7 +108,7 @@ def test_lengths_broadcast(implementation, lengths):
     assert_same(actual, expected(x, 9, axis=1, lengths=7))
 
 
-@pytest.mark.parametrize("length", [2**32 + 1, np.int64([2**32 + 1]), jnp.uint32(2**31 + 1)])
+@pytest.mark.parametrize("length", [10**30, np.int64([2**32 + 1]), jnp.uint32(2**31 + 1)])
 def test_lengths_beyond_int32_clamp(implementation, length):
     x = normal((1, 20))
     assert_same(ho.top_k(x, 4, lengths=length, implementation=implementation), expected(x, 4))
@@ -170,7 +170,7 @@ X = np.ones((8, 512), jnp.bfloat16)
         (X, 1, {"is_stable": None}, TypeError, "is_stable must be True or False"),
         (X, 1, {"implementation": "cuda"}, ValueError, "None, 'native' or 'xla'"),
         (X, 1, {"lengths": np.ones(8)}, TypeError, "lengths must be integers"),
-        (X, 1, {"lengths": np.ones(8, bool)}, TypeError, "lengths must be integers"),
+        (X, 1, {"lengths": np.ones(8, bool)}, TypeError, "for a mask, pass its sum"),
         (X, 1, {"lengths": np.ones((8, 1), int)}, ValueError, r"does not broadcast to \(8,\)"),
         (X, 1, {"lengths": np.ones(3, int)}, ValueError, "does not broadcast"),
         (1.0, 1, {}, ValueError, "scalar"),
@@ -201,4 +201,4 @@ def test_scratch_is_a_fraction_of_the_input(dtype, n, fraction, share):
     from jax_halfops._top_k_native import scratch_bytes
 
     dtype = jnp.dtype(dtype)
-    assert scratch_bytes(n, n // fraction, dtype) <= share * n * dtype.itemsize
+    assert scratch_bytes(1, n, n // fraction, dtype) <= share * n * dtype.itemsize

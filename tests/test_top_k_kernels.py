@@ -10,20 +10,22 @@ import jax_halfops as ho
 
 # fmt: off
 SHAPES = [
-    # Networks: each size of k, each number of lanes, and the longest row of each.
+    # Networks: each size of k, each number of lanes, and the longest rows, half and single.
     (1, 1), (7, 2), (9, 3), (60, 4), (64, 5), (127, 8), (384, 9), (250, 16), (32, 17), (33, 32),
-    (2000, 1), (2001, 1), (1400, 2), (1401, 2), (1250, 8), (1251, 8), (875, 7), (876, 7),
-    (500, 32), (501, 32), (350, 31), (351, 31),
+    (1500, 3), (1501, 3), (666, 4), (667, 4), (1125, 8), (1126, 8), (750, 16), (751, 16),
+    (450, 32), (451, 32), (200, 31), (201, 31),
+    # A network with a whole block to the row, up to its longest row for few rows and for many.
+    (2001, 1), (16384, 2), (16385, 2), (65528, 1), (65529, 2),
     # A block that holds the row: one warp or more, the overhang, and each size of sort.
     (33, 33), (100, 64), (1023, 65), (1024, 128), (1025, 129), (1033, 256), (1040, 257),
-    (1041, 40), (1035, 1030), (2064, 50), (2065, 50), (4096, 4096), (4097, 4096), (4800, 300),
-    (4824, 300), (8208, 20), (8209, 20), (32784, 2048), (32785, 2048),
+    (1041, 40), (1035, 1030), (2064, 50), (2065, 50), (3088, 50), (3089, 50), (4096, 4096),
+    (4097, 4096), (4816, 300), (4824, 300), (16400, 20), (16401, 20), (32784, 2048), (32785, 2048),
     # Maxima: each group size, made by the block or by a kernel of their own, and two levels.
-    (4096, 64), (16384, 33), (32769, 32), (50257, 5), (70001, 1), (40000, 1024), (40000, 4096),
+    (4096, 64), (32769, 32), (50257, 5), (70001, 1), (40000, 1024), (40000, 4096),
     (262144, 4096), (262145, 4096),
-    # Many blocks: an odd and an even number of merges, no selection, and with maxima.
-    (4097, 4097), (8192, 4097), (8193, 8192), (20000, 8193), (16385, 16385), (131103, 4097),
-    (131104, 4097),
+    # Many blocks: whole rows sorted or selected from, an odd and an even number of merges, maxima.
+    (4097, 4097), (8193, 4097), (8194, 4097), (8193, 8192), (20000, 8193), (16385, 16385),
+    (131103, 4097), (180000, 4097),
 ]
 # fmt: on
 
@@ -31,7 +33,7 @@ SHAPES = [
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("n", "k"), SHAPES)
 @pytest.mark.native
-def test_hard_rows_match_a_stable_sort(n, k, dtype):
+def test_hard_rows_match_a_stable_sort(n, k, dtype, pytestconfig):
     rows = hard_rows(n, k, dtype)
     if n > 100_000:
         rows = {name: rows[name] for name in ("ascending", "straddling ties", "normal")}
@@ -40,9 +42,11 @@ def test_hard_rows_match_a_stable_sort(n, k, dtype):
     x = x if largest else (x.view(f"i{x.itemsize}") ^ np.iinfo(f"i{x.itemsize}").min).view(x.dtype)
     values, indices = expected(x, k, largest=largest)
 
-    # The number of rows decides how the GPU is shared among them.
-    copies = 24 if jax.default_backend() == "gpu" else 1
-    for pick in (np.arange(1), np.arange(len(x)), np.tile(np.arange(len(x)), copies))[: copies + 1]:
+    # The number of rows decides how the GPU is shared among them: try one, a few, and a full GPU.
+    multiprocessors = getattr(jax.devices()[0], "core_count", pytestconfig.option.multiprocessors)
+    full = multiprocessors * np.clip(20_000 // n + 1, 2, 128)
+    for count in {1, len(x), max(full, len(x))}:
+        pick = np.arange(count) % len(x)
         actual = ho.top_k(x[pick], k, largest=largest, implementation="native")
         assert_same(actual, (values[pick], indices[pick]), f"rows cycle through {list(rows)}")
 
@@ -79,3 +83,15 @@ def test_long_rows_match_a_stable_sort(n, k, dtype):
     rng = np.random.default_rng(0)
     x = np.stack([rng.standard_normal(n), rng.random(n) < 2 * k / n]).astype(jnp.dtype(dtype))
     assert_same(ho.top_k(x, k, implementation="native"), expected(x, k))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", True), ("bfloat16", False)])
+def test_most_of_one_long_row_goes_to_a_sort_with_the_same_answer(dtype, largest):
+    rows = hard_rows(90_000, 9000, dtype)
+    del rows["worst NaN"]  # The order among different NaNs is not promised.
+    x = np.concatenate(list(rows.values()))
+    k = len(x) - 7
+    lowered = jax.jit(lambda x: ho.top_k(x, k, largest=largest)).lower(x)
+    assert "stablehlo.sort" in lowered.as_text()
+    assert_same(lowered.compile()(x), expected(x, k, largest=largest))

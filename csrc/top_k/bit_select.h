@@ -60,12 +60,12 @@ struct Search {
   uint32_t planes[kWords][kPlanes];
   uint32_t inverted[kWords];  // The keys that are their floats' bits inverted.
 
-  template <bool kGlobal, typename Bits>
+  template <Source kSource, typename Bits>
   HALFOPS_DEVICE void Load(const Row<Bits>& row, const Window& window, uint32_t flip, bool top) {
     Piece<Bits> pieces[kWords][kWordKeys / kPiece];
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      window.Load<kGlobal>(row, Marks<kWords>::First(w), marks.equal[w] != 0, pieces[w]);
+      window.Load<kSource>(row, Marks<kWords>::First(w), marks.equal[w] != 0, pieces[w]);
     }
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
@@ -156,7 +156,7 @@ struct Search {
 
 // Lists the places of the window's `count` best elements in ascending order. The whole block calls
 // it, and synchronises before it reads the list.
-template <int kWords, bool kGlobal, typename Bits>
+template <int kWords, Source kSource, typename Bits>
 HALFOPS_DEVICE void SelectBest(const Row<Bits>& row, const Window& window, uint32_t count,
                                uint32_t flip, SelectSlots& slots, uint32_t* list) {
   const auto warps = static_cast<int>(CeilDiv(window.end, kWords * kWordKeys * gpu::kLanes));
@@ -173,7 +173,7 @@ HALFOPS_DEVICE void SelectBest(const Row<Bits>& row, const Window& window, uint3
 #pragma unroll
     for (const uint32_t equal : search.marks.equal) undecided |= equal;
     if (gpu::Ballot(undecided != 0) != 0)
-      search.template Load<kGlobal>(row, window, flip, turn == 0);
+      search.template Load<kSource>(row, window, flip, turn == 0);
     settled = warps > 1 ? search.NarrowInBlock(warps, slots) : search.NarrowInWarp();
   }
   Compact(search.marks, static_cast<int>(search.wanted), warps, slots.scan, list);

@@ -68,8 +68,8 @@ HALFOPS_DEVICE void FinishMerge(T (&x)[kEach], int distance) {
 }
 
 // Leaves `ranked(0) .. ranked(size - 1)` sorted in `sorted`, with kEach to a thread.
-template <int kEach, typename T, typename Source>
-HALFOPS_DEVICE void SortInBlock(int size, Source ranked, T* sorted) {
+template <int kEach, typename T, typename Fetch>
+HALFOPS_DEVICE void SortInBlock(int size, Fetch ranked, T* sorted) {
   const int thread = gpu::ThreadIndex();
   const int threads = size / kEach;
   const bool busy = WarpIndex() * gpu::kLanes < Max(threads, 1);

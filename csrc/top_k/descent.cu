@@ -43,7 +43,8 @@ void DescentKernel(Arguments arguments) {
   if (kHasMaxima && descent.streams) {
     const uint32_t stride = threads / gpu::kLanes * kStrip<Bits>;
     for (uint32_t first = WarpIndex() * kStrip<Bits>; first < row.end; first += stride) {
-      ReduceStrip(row, first, pyramid.shift, problem.flip, reinterpret_cast<Bits*>(area));
+      ReduceStrip<Source::kGlobal>(row, first, pyramid.shift, problem.flip,
+                                   reinterpret_cast<Bits*>(area));
     }
     maxima = reinterpret_cast<Bits*>(area);
     gpu::SyncBlock();
@@ -60,7 +61,8 @@ void DescentKernel(Arguments arguments) {
     window.end -= extra;
     count = Min(problem.k, window.end - window.begin);
     uint32_t* list = level % 2 == 0 ? even_list : area;
-    SelectBest<kWords, !kHasMaxima>(keys, window, count, problem.flip, *slots, list);
+    SelectBest<kWords, kHasMaxima ? Source::kAny : Source::kGlobal>(keys, window, count,
+                                                                    problem.flip, *slots, list);
     if (!kHasMaxima && thread < extra) list[count + thread] = capacity + thread;
     gpu::SyncBlock();
     if (groups != nullptr) {

@@ -16,7 +16,11 @@ inline constexpr int kPiece = 8;
 // A selecting thread keeps one bit of this many keys in a word.
 inline constexpr int kWordKeys = 32;
 
+inline constexpr int kMaxThreads = 1024;
+
 inline constexpr uint32_t kShortRowMaxK = 32;
+inline constexpr uint32_t kShortRowMaxSpan = 65535;  // A half's position shares its word.
+inline constexpr uint32_t kBlockNetworkMaxK = 4;
 // The most keys that one block selects among, and the most that it sorts.
 inline constexpr uint32_t kBlockKeys = 32768;
 inline constexpr uint32_t kBlockMaxK = 4096;
@@ -63,11 +67,13 @@ Status WithBits(const Problem& problem, Function&& function) {
   return problem.element_bytes == 2 ? function(uint16_t{}) : function(uint32_t{});
 }
 
-// The whole problem, with `lanes` threads to a row, a power of two up to gpu::kLanes.
+// The whole problem, with `lanes` threads to a row: a power of two up to gpu::kLanes, or up to
+// kMaxThreads for k up to kBlockNetworkMaxK.
 Status LaunchShortRows(const Problem& problem, int lanes, gpu::Stream stream);
 
 // Fills the pyramid's levels above 0, at the start of each row's scratch.
-Status LaunchMaxima(const Problem& problem, Pyramid pyramid, gpu::Stream stream);
+// `evict` tells the caches not to keep the input, which helps once it outgrows them.
+Status LaunchMaxima(const Problem& problem, Pyramid pyramid, bool evict, gpu::Stream stream);
 
 struct Descent {
   Pyramid pyramid;
@@ -99,11 +105,13 @@ struct RadixSelect {
 
 Status LaunchRadixSelect(const Problem& problem, RadixSelect select, gpu::Stream stream);
 
-// Sorts k winners into the results. Offsets are bytes into a row's scratch.
+// Sorts `count` elements of each row, and writes the first k. Offsets are bytes into its scratch.
 struct MergeSort {
-  int64_t winners;  // Ascending positions; unused when k == n.
-  int64_t indices;  // Room for k indices,
-  int64_t values;   // and for k values.
+  uint32_t count;   // Either k, or n to sort rows that have not been through selection.
+  int64_t winners;  // Their ascending positions; unused when `count` is n.
+  int64_t spare;    // Room for SideBytes, or for twice that when `count` exceeds k.
+
+  static constexpr int64_t SideBytes(uint32_t count) { return int64_t{8} * RoundUp(count, 2); }
 };
 
 Status LaunchMergeSort(const Problem& problem, MergeSort sort, gpu::Stream stream);

@@ -19,7 +19,7 @@ struct Arguments {
   uint32_t row_blocks;
 };
 
-template <typename Bits>
+template <typename Bits, Source kSource>
 HALFOPS_KERNEL(kThreads, 8)
 void MaximaKernel(Arguments arguments) {
   const auto& [problem, pyramid, source_level, row_blocks] = arguments;
@@ -28,18 +28,20 @@ void MaximaKernel(Arguments arguments) {
   Bits* maxima = Scratch<Bits>(problem, row);
   const Row<Bits> source = Level(InputRow<Bits>(problem, row), maxima, pyramid, source_level);
   if (strip * kStrip<Bits> >= source.end) return;
-  ReduceStrip(source, strip * kStrip<Bits>, pyramid.shift, problem.flip,
-              maxima + pyramid.Start(source_level + 1));
+  ReduceStrip<kSource>(source, strip * kStrip<Bits>, pyramid.shift, problem.flip,
+                       maxima + pyramid.Start(source_level + 1));
 }
 
 }  // namespace
 
-Status LaunchMaxima(const Problem& problem, Pyramid pyramid, gpu::Stream stream) {
+Status LaunchMaxima(const Problem& problem, Pyramid pyramid, bool evict, gpu::Stream stream) {
   return WithBits(problem, [&]<typename Bits>(Bits) {
     for (int level = 0; level < pyramid.top; ++level) {
       const uint32_t blocks = CeilDiv(pyramid.Count(level, pyramid.span), kWarps * kStrip<Bits>);
-      HALFOPS_RETURN_IF_ERROR(gpu::Launch(MaximaKernel<Bits>, {problem.rows * blocks, kThreads},
-                                          stream, Arguments{problem, pyramid, level, blocks}));
+      auto* kernel = evict && level == 0 ? MaximaKernel<Bits, Source::kGlobalOnce>
+                                         : MaximaKernel<Bits, Source::kGlobal>;
+      HALFOPS_RETURN_IF_ERROR(gpu::Launch(kernel, {problem.rows * blocks, kThreads}, stream,
+                                          Arguments{problem, pyramid, level, blocks}));
     }
     return Status();
   });

@@ -44,7 +44,7 @@ HALFOPS_DEVICE uint32_t BestKeys(const Row<Bits>& row, uint32_t at, Piece<Bits> 
 }
 
 // Only a strip at the edge of its row pays for checking positions.
-template <bool kEdge, typename Bits>
+template <bool kEdge, Source kSource, typename Bits>
 HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
                                    Bits* maxima) {
   constexpr int kPerWord = 4 / sizeof(Bits);
@@ -56,9 +56,10 @@ HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shi
 #pragma unroll
   for (int i = 0; i < kStripPieces<Bits>; ++i) {
     at[i] = first + (lane * kPiece) + (i * kStride);
-    if (!kEdge) pieces[i] = row.template LoadWhole<true>(int64_t{at[0]} + (int64_t{i} * kStride));
+    if (!kEdge)
+      pieces[i] = row.template LoadWhole<kSource>(int64_t{at[0]} + (int64_t{i} * kStride));
   }
-  if (kEdge) row.template Load<true>(at, pieces);
+  if (kEdge) row.template Load<kSource>(at, pieces);
 
   uint32_t best[kWords] = {};
 #pragma unroll
@@ -92,13 +93,13 @@ HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shi
 }
 
 // One warp writes the maxima of the strip that starts at `first`, padded to a whole piece.
-template <typename Bits>
+template <Source kSource, typename Bits>
 HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
                                 Bits* maxima) {
   if (first >= row.begin && first + kStrip<Bits> <= row.end) {
-    ReduceAnyStrip<false>(row, first, shift, flip, maxima);
+    ReduceAnyStrip<false, kSource>(row, first, shift, flip, maxima);
   } else {
-    ReduceAnyStrip<true>(row, first, shift, flip, maxima);
+    ReduceAnyStrip<true, kSource>(row, first, shift, flip, maxima);
   }
 }
 

@@ -20,14 +20,19 @@ constexpr int kMergeThreads = 256;
 constexpr int kMergedPerThread = 8;
 constexpr uint32_t kMergeTile = kMergeThreads * kMergedPerThread;
 
+constexpr int64_t kInResults = -1;
+
 struct Arguments {
   Problem problem;
   MergeSort sort;
-  bool to_scratch;
+  int64_t from;  // Offsets into scratch, or kInResults.
+  int64_t to;
   uint32_t run;  // The length of the runs that a merge reads.
+
+  constexpr uint32_t Slots() const { return to == kInResults ? problem.k : sort.count; }
 };
 
-// A block's `size` slots of a row's k, of which the first `count` get elements.
+// A block's `size` slots of those that a pass writes, of which the first `count` get elements.
 template <typename Bits>
 struct Tile {
   int64_t index;
@@ -37,23 +42,24 @@ struct Tile {
   uint32_t size;
   uint32_t count;
 
-  HALFOPS_DEVICE Tile(const Problem& problem, uint32_t slots) {
-    const uint32_t tiles = CeilDiv(problem.k, slots);
+  HALFOPS_DEVICE Tile(const Arguments& arguments, uint32_t slots) {
+    const uint32_t tiles = CeilDiv(arguments.Slots(), slots);
     index = gpu::BlockIndex() / tiles;
-    row = InputRow<Bits>(problem, index);
-    winners = Min(problem.k, row.end - row.begin);
+    row = InputRow<Bits>(arguments.problem, index);
+    winners = Min(arguments.sort.count, row.end - row.begin);
     first = gpu::BlockIndex() % tiles * slots;
-    size = Min(slots, problem.k - first);
-    count = Min(slots, winners - Min(winners, first));
+    size = Min(slots, arguments.Slots() - first);
+    count = Min(size, winners - Min(winners, first));
   }
 
-  // The row's slots from `offset` on, in scratch or in the results.
-  HALFOPS_DEVICE Results<Bits> Slots(const Arguments& arguments, bool scratch,
+  // The row's slots on one side, from `offset` on.
+  HALFOPS_DEVICE Results<Bits> Slots(const Arguments& arguments, int64_t side,
                                      uint32_t offset) const {
     const Problem& problem = arguments.problem;
-    if (scratch) {
-      return {Scratch<Bits>(problem, index, arguments.sort.values) + offset,
-              Scratch<int32_t>(problem, index, arguments.sort.indices) + offset, size};
+    if (side != kInResults) {
+      auto* indices = Scratch<int32_t>(problem, index, side);
+      return {reinterpret_cast<Bits*>(indices + arguments.sort.count) + offset, indices + offset,
+              size};
     }
     const int64_t out = (index * problem.k) + offset;
     return {static_cast<Bits*>(problem.values) + out, problem.indices + out, size};
@@ -70,16 +76,16 @@ template <typename Bits>
 HALFOPS_KERNEL(kRunThreads, 2)
 void SortRunsKernel(Arguments arguments) {
   const Problem& problem = arguments.problem;
-  const Tile<Bits> tile(problem, kRun);
+  const Tile<Bits> tile(arguments, kRun);
   auto& shared = *static_cast<RunShared<Bits>*>(gpu::SharedMemory());
   const uint32_t* winners = Scratch<uint32_t>(problem, tile.index, arguments.sort.winners);
   for (uint32_t i = gpu::ThreadIndex(); i < tile.count; i += kRunThreads) {
     const uint32_t slot = tile.first + i;
-    shared.list[i] = problem.k == problem.n ? tile.row.begin + slot : winners[slot];
+    shared.list[i] = arguments.sort.count == problem.n ? tile.row.begin + slot : winners[slot];
   }
   gpu::SyncBlock();
   SortAndWrite(problem, tile.row, shared.list, tile.count, 0, shared.sorted,
-               tile.Slots(arguments, arguments.to_scratch, tile.first));
+               tile.Slots(arguments, arguments.to, tile.first));
 }
 
 // Two sorted runs that lie end to end. `key(i)` reads either.
@@ -140,16 +146,16 @@ template <typename Bits>
 HALFOPS_KERNEL(kMergeThreads, 4)
 void MergeRunsKernel(Arguments arguments) {
   const Problem& problem = arguments.problem;
-  const Tile<Bits> tile(problem, kMergeTile);
+  const Tile<Bits> tile(arguments, kMergeTile);
   auto& shared = *static_cast<MergeShared<Bits>*>(gpu::SharedMemory());
   const uint32_t thread = gpu::ThreadIndex();
-  const Results<Bits> out = tile.Slots(arguments, arguments.to_scratch, tile.first);
+  const Results<Bits> out = tile.Slots(arguments, arguments.to, tile.first);
   Fill(problem, out, tile.count);
   if (tile.count == 0) return;
 
   // Find the parts of the two runs that make this tile, and bring them to shared memory.
   const uint32_t pair = tile.first & ~((2 * arguments.run) - 1);
-  const Results<Bits> in = tile.Slots(arguments, !arguments.to_scratch, pair);
+  const Results<Bits> in = tile.Slots(arguments, arguments.from, pair);
   const uint32_t left = Min(arguments.run, tile.winners - pair);
   const auto runs = MakeRuns([&](uint32_t i) { return ToKey(in.values[i], problem.flip); }, left,
                              Min(arguments.run, tile.winners - pair - left));
@@ -201,17 +207,22 @@ void MergeRunsKernel(Arguments arguments) {
 }  // namespace
 
 Status LaunchMergeSort(const Problem& problem, MergeSort sort, gpu::Stream stream) {
-  const uint32_t runs = CeilDiv(problem.k, kRun);
-  // Start on the side from which the last pass lands in the results.
-  Arguments arguments = {problem, sort, std::bit_width(runs - 1) % 2 == 1, kRun};
+  // The side that a pass writes when so many merges follow it.
+  const auto side = [&](int merges) {
+    if (merges % 2 == 1) return sort.spare;
+    if (merges == 0 || sort.count == problem.k) return kInResults;
+    return sort.spare + MergeSort::SideBytes(sort.count);
+  };
+  const uint32_t runs = CeilDiv(sort.count, kRun);
+  int merges = static_cast<int>(std::bit_width(runs - 1));
   return WithBits(problem, [&]<typename Bits>(Bits) {
     HALFOPS_RETURN_IF_ERROR(gpu::Launch(SortRunsKernel<Bits>,
                                         {problem.rows * runs, kRunThreads, sizeof(RunShared<Bits>)},
-                                        stream, arguments));
-    const gpu::Grid grid = {problem.rows * CeilDiv(problem.k, kMergeTile), kMergeThreads,
-                            sizeof(MergeShared<Bits>)};
-    for (; arguments.run < problem.k; arguments.run *= 2) {
-      arguments.to_scratch = !arguments.to_scratch;
+                                        stream, Arguments{problem, sort, 0, side(merges), 0}));
+    for (uint32_t run = kRun; merges > 0; run *= 2, --merges) {
+      const Arguments arguments = {problem, sort, side(merges), side(merges - 1), run};
+      const gpu::Grid grid = {problem.rows * CeilDiv(arguments.Slots(), kMergeTile), kMergeThreads,
+                              sizeof(MergeShared<Bits>)};
       HALFOPS_RETURN_IF_ERROR(gpu::Launch(MergeRunsKernel<Bits>, grid, stream, arguments));
     }
     return Status();

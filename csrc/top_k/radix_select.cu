@@ -72,7 +72,7 @@ struct Part {
     const uint32_t place = tile + Marks<1>::First(0);
     const uint32_t present = window.Present(place);
     Piece<Bits> pieces[kWordKeys / kPiece];
-    window.Load<true>(keys, place, true, pieces);
+    window.Load<Source::kGlobal>(keys, place, true, pieces);
 #pragma unroll
     for (int p = 0; p < kWordKeys / kPiece; ++p) {
 #pragma unroll

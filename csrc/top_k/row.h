@@ -12,6 +12,9 @@ namespace halfops::top_k {
 
 inline constexpr uint32_t kNowhere = 0xfffffff0;  // A piece past the end of every row.
 
+// What a load may assume: nothing, read-only global memory, or that which the caches need not keep.
+enum class Source : uint8_t { kAny, kGlobal, kGlobalOnce };
+
 template <typename Bits>
 struct Piece {
   static constexpr int kWords = kPiece * sizeof(Bits) / 4;
@@ -37,15 +40,15 @@ struct Row {
   HALFOPS_DEVICE bool Has(uint32_t position) const { return position - begin < end - begin; }
   HALFOPS_DEVICE bool HasPiece(uint32_t at) const { return at >= begin && at + kPiece <= end; }
 
-  // Elements outside the row come back arbitrary. kGlobal promises read-only global memory.
-  template <bool kGlobal, int kCount>
+  // Elements outside the row come back arbitrary.
+  template <Source kSource, int kCount>
   HALFOPS_DEVICE void Load(const uint32_t (&at)[kCount], Piece<Bits> (&pieces)[kCount]) const {
     const uint32_t first = guarded && begin > 0 ? kPiece : 0;
     const uint32_t safe = Max(guarded ? end / kPiece * kPiece : end, first) - first;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       pieces[i] = {};
-      if (at[i] - first < safe) pieces[i] = LoadWhole<kGlobal>(at[i]);
+      if (at[i] - first < safe) pieces[i] = LoadWhole<kSource>(at[i]);
     }
     if (!guarded) return;
 #pragma unroll
@@ -55,13 +58,15 @@ struct Row {
   }
 
   // For a piece that lies within the array.
-  template <bool kGlobal>
+  template <Source kSource>
   HALFOPS_DEVICE Piece<Bits> LoadWhole(int64_t at) const {
     const auto* chunks = reinterpret_cast<const gpu::Chunk*>(base + at);
     Piece<Bits> piece;
 #pragma unroll
     for (int c = 0; c < Piece<Bits>::kWords / 4; ++c) {
-      const gpu::Chunk chunk = kGlobal ? gpu::LoadChunk(chunks + c) : chunks[c];
+      const gpu::Chunk chunk = kSource == Source::kAny      ? chunks[c]
+                               : kSource == Source::kGlobal ? gpu::LoadChunk(chunks + c)
+                                                            : gpu::LoadChunkOnce(chunks + c);
 #pragma unroll
       for (int w = 0; w < 4; ++w) piece.word[(4 * c) + w] = chunk.word[w];
     }
@@ -136,7 +141,7 @@ struct Window {
   }
 
   // Loads those places, if `wanted`.
-  template <bool kGlobal, typename Bits>
+  template <Source kSource, typename Bits>
   HALFOPS_DEVICE void Load(const Row<Bits>& row, uint32_t first, bool wanted,
                            Piece<Bits> (&pieces)[kWordKeys / kPiece]) const {
     uint32_t at[kWordKeys / kPiece];
@@ -145,7 +150,7 @@ struct Window {
       const uint32_t place = first + (i * kPiece);
       at[i] = wanted && (groups == nullptr || place < end) ? Position(place) : kNowhere;
     }
-    row.template Load<kGlobal>(at, pieces);
+    row.template Load<kSource>(at, pieces);
   }
 };
 

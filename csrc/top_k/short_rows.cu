@@ -1,5 +1,7 @@
 // Short rows and small k, as in expert routers. A few lanes share a row; each keeps its kKept best
 // in registers through a min/max network, and then they merge. The data never affects the time.
+// For the very smallest k the network is cheap enough for longer rows, with a block to each.
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -12,7 +14,7 @@
 namespace halfops::top_k {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kLeastThreads = 128;
 
 struct Arguments {
   Problem problem;
@@ -50,13 +52,42 @@ HALFOPS_DEVICE void Absorb(Ranked<Bits> (&best)[kKept], const Row<Bits>& row, ui
   }
 }
 
+// Leaves the best of each `lanes` neighbouring lanes in all of them.
+template <typename T, int kKept>
+HALFOPS_DEVICE void MergeLanes(T (&best)[kKept], int lanes) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    T others[kKept];
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) others[i] = gpu::ShuffleXor(best[i], distance);
+    KeepBest(best, others);
+  }
+}
+
+// Leaves the block's best in its first thread.
+template <typename T, int kKept>
+HALFOPS_DEVICE void MergeWarps(T (&best)[kKept], T* shared) {
+  const int thread = gpu::ThreadIndex();
+  const int warps = gpu::ThreadCount() / gpu::kLanes;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    if (thread % gpu::kLanes == 0) shared[(thread / gpu::kLanes * kKept) + i] = best[i];
+  }
+  gpu::SyncBlock();
+  if (WarpIndex() > 0) return;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) best[i] = thread < warps ? shared[(thread * kKept) + i] : 0;
+  gpu::SyncLanes();
+  MergeLanes(best, warps);
+}
+
 template <typename Bits, int kKept>
-HALFOPS_KERNEL(kThreads, 1)
+HALFOPS_KERNEL(kKept <= kBlockNetworkMaxK ? kMaxThreads : kLeastThreads, 1)
 void ShortRowsKernel(Arguments arguments) {
   constexpr int kLoadsInFlight = kKept > 8 ? 2 : 8 / sizeof(Bits);  // More cost registers.
   const Problem& problem = arguments.problem;
   const int lanes = 1 << arguments.lane_shift;
-  const int block_rows = kThreads >> arguments.lane_shift;
+  const int block_rows = gpu::ThreadCount() >> arguments.lane_shift;
   const int64_t first_row = int64_t{gpu::BlockIndex()} * block_rows;
   const int rows = static_cast<int>(Min<int64_t>(block_rows, problem.rows - first_row));
   const int own_row = gpu::ThreadIndex() >> arguments.lane_shift;
@@ -69,23 +100,18 @@ void ShortRowsKernel(Arguments arguments) {
     Piece<Bits> pieces[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) at[i] = first + (i * lanes * kPiece);
-    row.template Load<true>(at, pieces);
+    row.template Load<Source::kGlobal>(at, pieces);
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       if (at[i] < row.end) Absorb(best, row, at[i], pieces[i], problem.flip);
     }
   }
-#pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    Ranked<Bits> others[kKept];
-#pragma unroll
-    for (int i = 0; i < kKept; ++i) others[i] = gpu::ShuffleXor(best[i], distance);
-    KeepBest(best, others);
-  }
+  auto* staged = static_cast<Ranked<Bits>*>(gpu::SharedMemory());
+  MergeLanes(best, Min(lanes, gpu::kLanes));
+  if (kKept <= kBlockNetworkMaxK && lanes >= kLeastThreads) MergeWarps(best, staged);
 
   // The block's results are contiguous, so passing through shared memory makes full-width stores.
   const int k = static_cast<int>(problem.k);
-  auto* staged = static_cast<Ranked<Bits>*>(gpu::SharedMemory());
   if (lane == 0) {
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -95,21 +121,23 @@ void ShortRowsKernel(Arguments arguments) {
   gpu::SyncBlock();
   Bits* values = static_cast<Bits*>(problem.values) + (first_row * k);
   int32_t* indices = problem.indices + (first_row * k);
-  for (int i = gpu::ThreadIndex(); i < rows * k; i += kThreads) {
+  for (int i = gpu::ThreadIndex(); i < rows * k; i += gpu::ThreadCount()) {
     const Ranked<Bits> ranked = staged[i];
     values[i] = ranked == 0 ? problem.filler : ValueOf<Bits>(ranked, problem.flip);
     indices[i] = static_cast<int32_t>(ranked == 0 ? problem.n : PositionOf<Bits>(ranked));
   }
 }
 
-template <typename Bits, int kKept = 2>
+template <typename Bits, int kKept = 1>
 Status Launch(const Problem& problem, int lanes, gpu::Stream stream) {
   if constexpr (kKept < kShortRowMaxK) {
     if (problem.k > kKept) return Launch<Bits, 2 * kKept>(problem, lanes, stream);
   }
-  const int block_rows = kThreads / lanes;
-  const gpu::Grid grid = {CeilDiv(problem.rows, block_rows), kThreads,
-                          sizeof(Ranked<Bits>) * block_rows * problem.k};
+  if (lanes > gpu::kLanes) lanes = std::max(lanes, kLeastThreads);  // The row has the whole block.
+  const int threads = std::max(lanes, kLeastThreads);
+  const int lists = threads / std::min(lanes, gpu::kLanes);
+  const gpu::Grid grid = {CeilDiv(problem.rows, threads / lanes), threads,
+                          sizeof(Ranked<Bits>) * lists * kKept};
   return gpu::Launch(ShortRowsKernel<Bits, kKept>, grid, stream,
                      Arguments{problem, std::countr_zero(static_cast<unsigned>(lanes))});
 }

@@ -35,22 +35,33 @@ int64_t PyramidBytes(const Problem& problem, Pyramid pyramid) {
   return int64_t{pyramid.ends[pyramid.top]} * problem.element_bytes;
 }
 
-// A network's work for each element grows with k, while a warp's selection costs the same for any
-// row of up to kWarpKeys. This is where they cross.
-bool IsShort(const Problem& problem) {
-  if (problem.k > kShortRowMaxK) return false;
-  return problem.n <= (problem.element_bytes == 2 ? 18000 : 7000) / (std::bit_ceil(problem.k) + 8);
+bool OutgrowsCache(const Problem& problem, const gpu::Device& device) {
+  constexpr int64_t kCacheShare = 256 << 10;  // About the L2 that each multiprocessor has.
+  return problem.rows * problem.n * problem.element_bytes > device.multiprocessors * kCacheShare;
+}
+
+bool IsShort(const Problem& problem, const gpu::Device& device) {
+  if (problem.k > kShortRowMaxK || Span(problem) > kShortRowMaxSpan) return false;
+  // A network's work for each element grows with k, while a warp's selection costs the same for
+  // any row of up to kWarpKeys. This is where they cross.
+  const uint32_t kept = std::bit_ceil(problem.k);
+  if (problem.n <= (problem.element_bytes == 2 ? 18000 : 8000) / (kept + 8)) return true;
+  // The smallest networks keep up with memory, unless a few long rows leave most of the GPU idle.
+  const bool spread = problem.rows >= device.multiprocessors || problem.n * kept <= kBlockKeys;
+  return problem.k <= 2 && spread;
 }
 
 // More lanes to a row make wider loads and fill the GPU, but each doubling adds a merge.
 int ShortRowLanes(const Problem& problem, const gpu::Device& device) {
   const uint32_t pieces = CeilDiv(problem.n, kPiece);
   const int64_t resident = int64_t{device.multiprocessors} * kResidentThreads;
-  int lanes = 1;
-  while (lanes < gpu::kLanes && 2U * lanes <= pieces &&
-         (pieces >= 24U * lanes || (lanes == 1 && pieces >= 8) ||
-          problem.rows * lanes < resident / 8)) {
-    lanes *= 2;
+  const int most = problem.k <= kBlockNetworkMaxK ? kMaxThreads : gpu::kLanes;
+  int lanes = pieces >= 8 ? 2 : 1;
+  for (; lanes < most; lanes *= 2) {
+    const bool in_warp = lanes < gpu::kLanes;
+    const bool idle = problem.rows * lanes < resident / (in_warp ? 8 : 2);
+    const uint32_t worth_sharing = idle ? (in_warp ? 2 : 4) : (in_warp ? 24 : 64);
+    if (pieces < worth_sharing * lanes) break;
   }
   return lanes;
 }
@@ -84,14 +95,17 @@ int BlockThreads(const Problem& problem, uint32_t keys, int words) {
 Descent PlanDescent(const Problem& problem, const gpu::Device& device) {
   const uint32_t span = Span(problem);
   const uint32_t held = std::max(span, kOverhang + 1) - kOverhang;
-  const bool few_rows = problem.rows <= device.multiprocessors;
   const bool half = problem.element_bytes == 2;
+  // Such a problem is over so soon that latency counts, not instructions.
+  const bool brief = held <= kBlockKeys / 2 &&
+                     problem.rows * held <= int64_t{device.multiprocessors} * kBlockKeys / 2;
 
-  // Maxima cost a second selection, which must pay for itself in keys or, for few rows, in latency.
-  const uint32_t worthwhile = std::max(few_rows ? 16384U : 3072U, (half ? 16 : 12) * problem.k);
-  if (held <= std::min(kBlockKeys, worthwhile)) {
+  // Maxima cost a second selection, which must pay for itself in the keys that it saves.
+  const uint32_t worthwhile =
+      half ? std::max(2048U, 16 * problem.k) : std::max(3072U, 12 * problem.k);
+  if (brief || held <= std::min(kBlockKeys, worthwhile)) {
     // Two words to a thread share each round's overhead, but take longer.
-    const int words = half && held > kWarpKeys && !few_rows ? 2 : 1;
+    const int words = half && held > kWarpKeys && !brief ? 2 : 1;
     return {{span, 0, 0}, false, BlockThreads(problem, held, words), words};
   }
 
@@ -100,54 +114,61 @@ Descent PlanDescent(const Problem& problem, const gpu::Device& device) {
   const Descent descent = {pyramid, false, BlockThreads(problem, keys, 1), 1};
 
   // With enough rows, each block streams its own, which saves a launch and the trip to scratch.
-  // Large blocks keep few rows in flight, so that the winning groups are still in the L2 cache;
-  // two to a multiprocessor let one stream while the other selects.
-  const uint32_t most =
-      problem.rows <= device.multiprocessors ? kResidentThreads : kResidentThreads / 2;
+  // More threads keep fewer rows in flight, so that the winning groups are still in the L2 cache;
+  // fewer leave room for other blocks to stream while this one selects.
   const auto streamers =
-      static_cast<int>(std::min(most, std::bit_floor((span + kOverhang) / (half ? 128 : 64))));
+      static_cast<int>(std::min(256U, std::bit_floor((span + kOverhang) / (half ? 128 : 64))));
   const Descent streaming = {pyramid, true, std::max(descent.threads, streamers), 1};
   const bool fits = pyramid.top == 1 && DescentSharedBytes(problem, streaming) <=
                                             static_cast<size_t>(device.shared_bytes);
-  const bool busy = 4 * problem.rows >= 3 * device.multiprocessors;
+  const bool busy = 2 * problem.rows >= int64_t{3} * device.multiprocessors;
   return fits && busy ? streaming : descent;
 }
 
-Status RunDescent(const Problem& problem, Descent descent, gpu::Stream stream) {
+Status RunDescent(const Problem& problem, const gpu::Device& device, gpu::Stream stream) {
+  const Descent descent = PlanDescent(problem, device);
   if (!descent.streams) {
     HALFOPS_RETURN_IF_ERROR(CheckScratch(problem, PyramidBytes(problem, descent.pyramid)));
-    HALFOPS_RETURN_IF_ERROR(LaunchMaxima(problem, descent.pyramid, stream));
+    HALFOPS_RETURN_IF_ERROR(
+        LaunchMaxima(problem, descent.pyramid, OutgrowsCache(problem, device), stream));
   }
   return LaunchDescent(problem, descent, stream);
 }
 
+// When selection would drop few elements, its launches cost more than sorting them. That takes
+// more scratch than a row is sure to have.
+bool SortsWholeRows(const Problem& problem, const gpu::Device& device) {
+  const int64_t dropped = problem.rows * (problem.n - problem.k);
+  const int sides = problem.k < problem.n ? 2 : 1;
+  return dropped <= int64_t{512} * device.multiprocessors * problem.element_bytes &&
+         sides * MergeSort::SideBytes(problem.n) <= problem.scratch_bytes;
+}
+
 Status RunLargeK(const Problem& problem, const gpu::Device& device, gpu::Stream stream) {
-  // Groups of about sqrt(n / k) balance the two selections.
+  if (SortsWholeRows(problem, device)) return LaunchMergeSort(problem, {problem.n, 0, 0}, stream);
+
+  // Groups of about sqrt(n / k) balance the two selections. Rows in the cache are cheap to reread.
   const int shift = std::min<int>(std::bit_width(problem.n / problem.k) / 2, Pyramid::kMaxShift);
-  const Pyramid pyramid(Span(problem), shift, shift >= Pyramid::kMinShift ? 1 : 0);
-  const uint32_t keys = pyramid.top == 0
-                            ? pyramid.span
-                            : std::max(pyramid.Count(1, pyramid.span), problem.k << shift);
+  const bool grouped = shift >= Pyramid::kMinShift && OutgrowsCache(problem, device);
+  const Pyramid pyramid(Span(problem), shift, grouped ? 1 : 0);
+  const uint32_t keys =
+      grouped ? std::max(pyramid.Count(1, pyramid.span), problem.k << shift) : pyramid.span;
   const auto parts = static_cast<int>(
       std::min<int64_t>({CeilDiv(keys, RadixSelect::kTile), RadixSelect::kMaxParts,
                          CeilDiv(int64_t{8} * device.multiprocessors, problem.rows)}));
 
-  const int64_t list_bytes = RoundUp(int64_t{4} * problem.k, 16);
-  MergeSort sort = {};
-  sort.winners = PyramidBytes(problem, pyramid);
-  sort.indices = sort.winners + list_bytes;
-  sort.values = sort.indices + list_bytes;
-  const int64_t state = sort.values + list_bytes;
+  const int64_t winners = PyramidBytes(problem, pyramid);
+  const int64_t spare = winners + RoundUp(int64_t{4} * problem.k, 16);
+  const int64_t state = spare + MergeSort::SideBytes(problem.k);
   HALFOPS_RETURN_IF_ERROR(CheckScratch(problem, state + RadixSelect::StateBytes(parts)));
 
-  HALFOPS_RETURN_IF_ERROR(LaunchMaxima(problem, pyramid, stream));
-  for (int level = pyramid.top; level >= 0 && problem.k < problem.n; --level) {
-    // Until the sort, the room for its indices holds the winning groups.
-    const int64_t winners = level == 0 ? sort.winners : sort.indices;
-    HALFOPS_RETURN_IF_ERROR(
-        LaunchRadixSelect(problem, {pyramid, level, parts, sort.indices, winners, state}, stream));
+  HALFOPS_RETURN_IF_ERROR(LaunchMaxima(problem, pyramid, true, stream));
+  for (int level = pyramid.top; level >= 0; --level) {
+    // Until the sort, its spare room holds the winning groups.
+    const RadixSelect select = {pyramid, level, parts, spare, level == 0 ? winners : spare, state};
+    HALFOPS_RETURN_IF_ERROR(LaunchRadixSelect(problem, select, stream));
   }
-  return LaunchMergeSort(problem, sort, stream);
+  return LaunchMergeSort(problem, {problem.k, winners, spare}, stream);
 }
 
 }  // namespace
@@ -155,8 +176,9 @@ Status RunLargeK(const Problem& problem, const gpu::Device& device, gpu::Stream 
 Status TopK(const Problem& problem, gpu::Stream stream) {
   gpu::Device device = {};
   HALFOPS_RETURN_IF_ERROR(gpu::CurrentDevice(device));
-  if (IsShort(problem)) return LaunchShortRows(problem, ShortRowLanes(problem, device), stream);
-  if (problem.k <= kBlockMaxK) return RunDescent(problem, PlanDescent(problem, device), stream);
+  if (IsShort(problem, device))
+    return LaunchShortRows(problem, ShortRowLanes(problem, device), stream);
+  if (problem.k <= kBlockMaxK) return RunDescent(problem, device, stream);
   return RunLargeK(problem, device, stream);
 }
 
