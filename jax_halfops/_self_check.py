@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
+from jaxlib.version import __version__ as jaxlib_version
 
 import jax_halfops as ho
 from jax_halfops import _native, _wall_time
@@ -91,7 +91,7 @@ def run() -> int:
     if logging.lastResort:
         logging.lastResort.addFilter(_OneLine())
     print(
-        f"jax_halfops {ho.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
+        f"jax_halfops {ho.__version__}, jax {jax.__version__}, jaxlib {jaxlib_version}, "
         f"Python {platform.python_version()}"
     )
     device = jax.devices()[0]
