@@ -76,10 +76,10 @@ class Copy {
       garbage_ = kGarbage[turn++ % std::size(kGarbage)];
       Require(cuMemsetD8_v2(storage_, garbage_, total));
     }
-    if (!is_result && halfops_plant_unwritten == 0) {
+    if (!is_result && halfops_plant_unwritten == 0 && bytes_ > 0) {
       // By way of the host, since initcheck does not see what the kernels that it skips write.
       operand_ = Download(original_, bytes_);
-      if (bytes_ > 0) Require(cuMemcpy(data_, operand_.data(), bytes_));
+      Require(cuMemcpy(data_, operand_.data(), bytes_));
     }
   }
   Copy(const Copy&) = delete;
