@@ -111,16 +111,18 @@ def sweep() -> Iterator[Case]:
     """Inputs of over 32 MB, in the shapes that are hard to stream."""
     kinds = {
         "odd": [(30011, 1001), (601, 50257)],
-        "narrow": [(30000001, 1), (10000000, 3), (4000000, 8), (1000000, 33), (250000, 128)],
-        "wide": [(1, 30000001), (2, 1 << 24), (3, 10000001), (8, 1 << 22), (61, 500001)],
+        "narrow": [(1 << 25, 1), (10000000, 3), (4000000, 8), (1000000, 33), (250000, 128)],
+        "wide": [(2, 1 << 24), (3, 10000001), (8, 1 << 22), (61, 500001), (128, 250001)],
         "vmap": [(64, 128, 4096), (200, 197, 771), (8192, 4, 1024), (10000, 64, 48)],
-        "vmap tiny": [(240000, 2, 64), (30000, 147, 7), (2000000, 3, 5), (20000, 1537, 1)],
+        "vmap tiny": [(240000, 2, 64), (30000, 147, 7), (2000000, 3, 5), (7000, 17, 257)],
+        "row bias": [(1000000, 32, 1), (20000, 1537, 1), (32768, 1024, 1), (4096, 8192, 1)],
     }
     for kind, shapes in kinds.items():
         for shape in shapes:
             yield from _both_passes(f"gelu {kind} {{}} bf16", _biased(*shape), "bfloat16")
     odd = (8191, 3071)
-    yield from _both_passes("gelu no bias {} bf16", {"x": odd}, "bfloat16")
+    for shape in (odd, (16384, 3072)):
+        yield from _both_passes("gelu no bias {} bf16", {"x": shape}, "bfloat16")
     yield from _both_passes("gelu bias and gate {} bf16", _biased(*odd) | {"gate": odd}, "bfloat16")
     yield from _both_passes("gelu erf {} fp16", _biased(*odd), "float16", approximate=False)
     yield from _both_passes("gelu {} fp32", _biased(8192, 3072), "float32")

@@ -28,33 +28,37 @@ LAYOUTS = [
     (1, 3001, 3),
     (1, 700, 8),
     (1, 300, 31),
-    # Lines of one tile and of two; an entry for one block and for two.
-    (1, 32, 256),
-    (1, 33, 264),
-    (2, 100, 776),
-    (1, 2100, 72),
+    # Rows of whole chunks: the most that one block goes down, then lines of one tile and of two.
+    (1, 512, 24),
+    (1, 513, 24),
+    (2, 100, 264),
+    (1, 513, 512),
+    (1, 513, 520),
     # Odd rows: the longest whose line of 8 a block spans, then too little scratch and just enough.
     (1, 130, 255),
     (1, 127, 257),
     (1, 128, 257),
     (3, 136, 259),
     # Entries that start on a chunk and that do not; unpacked rows that a block spans, and longer.
-    (3, 120, 13),
-    (3, 121, 13),
+    (3, 320, 13),
+    (3, 321, 13),
     (2, 67, 301),
     (2, 33, 2047),
     (2, 33, 2049),
-    # Entries that a block takes several of, and the smallest that it does not, aligned and not.
+    # Small entries, many to a block or one, and the smallest that are not small.
     (300, 3, 5),
+    (70, 128, 1),
     (19, 63, 8),
     (19, 64, 8),
-    (19, 1535, 1),
     (19, 5, 307),
-    (19, 1537, 1),
-    # Few rows, so that blocks are wide.
+    (9, 3, 1365),
+    (3, 4096, 1),
+    (3, 4097, 1),
+    # Few rows, so that blocks are wide; then so many blocks that none shares a column.
     (1, 3, 5001),
     (1, 7, 4104),
     (2, 13, 1000),
+    (32, 41, 121),
 ]
 
 
@@ -88,6 +92,14 @@ def test_large_inputs_are_right_throughout(batch, rows, n):
 )
 def test_every_variant_is_right(extras, dtype, approximate, implementation):
     oracle.check({"x": (131, 75), **extras}, dtype, implementation, approximate)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("approximate", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("extras", [{}, {"gate": (70, 9, 7)}], ids=["plain", "gated"])
+def test_every_variant_is_right_with_many_small_biases(extras, dtype, approximate):
+    oracle.check({"x": (70, 9, 7), "bias": (70, 1, 7), **extras}, dtype, "native", approximate)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 // How the kernel of columns.cu divides a problem among blocks and threads.
 //
-// An entry is cut into lines: runs of whole rows, long enough to fill
-// a warp's accesses and to start on a chunk. A block is `down` lines by `across` threads, and each
-// thread has as many columns of the line as a chunk has elements.
+// An entry is cut into lines: runs of whole rows, long enough to fill a warp's accesses and to
+// start on a chunk. A block is `down` lines by `across` threads, and each thread has as many
+// columns of the line as a chunk has elements. It takes one step for each line that it visits.
 #pragma once
 
 #include <algorithm>
@@ -37,53 +37,64 @@ struct ColumnsPlan {
 inline ColumnsPlan MakePlan(const Problem& problem, bool packed, int64_t scratch_size,
                             const gpu::Device& device) {
   constexpr int64_t kThreads = ColumnsPlan::kThreads;
+  constexpr int64_t kResidentThreads = 1024;  // On a multiprocessor.
   // More leave fewer partial sums, but shorter runs in memory.
-  constexpr int64_t kMostDown = 8;
-  // With fewer lines, a thread mostly sets up and adds.
-  constexpr int64_t kFewestSteps = 4;
+  constexpr int64_t kMostDown = 16;
+  // Cut into tiles, a row this short could leave much of the last one empty.
+  constexpr int64_t kShortRowThreads = 64;
   // Fewer end raggedly; more leave more partial sums.
-  constexpr int64_t kBlocksPerMultiprocessor = 24;
+  constexpr int64_t kBlocksPerMultiprocessor = 48;
+  // With fewer steps, a thread mostly sets up and adds. That pays only to fill an idle GPU.
+  constexpr int64_t kUsualSteps = 4;
+  constexpr int64_t kUsualSplitSteps = 8;
+  constexpr int64_t kFewestSteps = 2;
+  // A block that goes down all its rows saves the second launch. Beyond this, it takes longer.
+  constexpr int64_t kMostTallRows = 512;
+  // With this many blocks, splitting them gains less than the partial sums cost.
+  constexpr int64_t kEnoughBlocks = 8;
 
-  constexpr int64_t kMostTallRows = 1024;
-  constexpr int64_t kMostTallElements = 32768;
-  constexpr int64_t kTallUnit = 2;
-  constexpr int64_t kTallSteps = 4;
-  constexpr int64_t kSplitSteps = 2;
   const int64_t chunk = int64_t{sizeof(gpu::Chunk)} / SizeOf(problem.dtype);
   const int64_t entry = problem.rows * problem.n;
   const int64_t period = packed ? std::lcm(problem.n, chunk) : problem.n;
-  // A small problem cannot afford a second launch, so a block goes down all its rows.
+  const int64_t one_wave_steps =
+      std::max(kFewestSteps,
+               CeilDiv(problem.batch * entry, chunk * kResidentThreads * device.multiprocessors));
+  const int64_t steps = std::min(one_wave_steps, kUsualSteps);
   const bool tall = packed && period == problem.n && problem.rows <= kMostTallRows &&
-                    problem.batch * entry <= kMostTallElements * device.multiprocessors;
-  // Of a tile's width, in threads. Packed tiles are whole cache lines, or at least sectors.
-  const int64_t unit = !packed ? ColumnsPlan::kPitch : tall ? kTallUnit : 8;
+                    one_wave_steps <= kUsualSteps;
+
+  // Of a tile's width, in threads. Packed tiles are whole cache lines, or sectors if tall.
+  const int64_t packed_unit = tall ? 2 : 8;
+  const int64_t unit = packed ? packed_unit : ColumnsPlan::kPitch;
   // Few rows call for wide tiles. So do unpacked rows, which would leave much of a narrow one
   // empty.
-  const bool spanned = !packed && period <= kThreads * chunk;
-  const int64_t most_down = tall ? kThreads / unit : spanned ? 1 : kMostDown;
-  const int64_t usual_down =
-      std::clamp<int64_t>(problem.rows / (tall ? kTallSteps : kFewestSteps), 1, most_down);
+  int64_t most_down = tall ? kThreads / unit : std::min(kThreads / unit, kMostDown);
+  if (!packed && period <= kThreads * chunk) most_down = 1;
+  const int64_t usual_down = std::clamp<int64_t>(problem.rows / steps, 1, most_down);
   const int64_t usual_across = kThreads / usual_down / unit * unit;
   const int64_t longest =
-      std::min(usual_across * chunk, RoundUp(CeilDiv(entry, kFewestSteps), gpu::kLanes * chunk));
+      std::min(usual_across * chunk, RoundUp(CeilDiv(entry, steps), gpu::kLanes * chunk));
   const int64_t line = period * std::clamp<int64_t>(longest / period, 1, CeilDiv(entry, period));
   const int64_t lines = CeilDiv(entry, line);
 
-  // A block spans a line of several rows if it can. Otherwise, tiles are about equal.
+  // A block spans a line of several rows if it can, and a short row. Otherwise, tiles are about
+  // equal.
+  const int64_t widest_row = tall ? usual_across : std::max(usual_across, kShortRowThreads);
   int64_t across = RoundUp(CeilDiv(line, chunk), packed ? 1 : unit);
-  if (across > (line == problem.n ? usual_across : kThreads)) {
+  if (across > (line == problem.n ? widest_row : kThreads)) {
     across = RoundUp(CeilDiv(across, CeilDiv(across, usual_across)), unit);
   }
   const int64_t tiles = CeilDiv(line, across * chunk);
-  const int64_t down =
-      std::min(kThreads / across, CeilDiv(lines, tall ? kTallSteps : kFewestSteps));
+  const int64_t down = std::min(kThreads / across, CeilDiv(lines, steps));
 
   const int64_t sums_per_split = tiles == 1 ? problem.n : line;
   const int64_t room = scratch_size / (problem.batch * sums_per_split);
-  const int64_t wanted =
-      kBlocksPerMultiprocessor * device.multiprocessors / (problem.batch * tiles);
-  const int64_t splits = tall ? 1 : std::max<int64_t>(1, std::min(room, wanted));
-  const int64_t lines_per_split = down * std::max(CeilDiv(lines, splits * down), kSplitSteps);
+  const int64_t blocks = problem.batch * tiles;
+  const int64_t wanted = kBlocksPerMultiprocessor * device.multiprocessors / blocks;
+  const bool whole = tall || blocks >= kEnoughBlocks * device.multiprocessors;
+  const int64_t splits = whole ? 1 : std::max<int64_t>(1, std::min(room, wanted));
+  const int64_t lines_per_split =
+      down * std::max(CeilDiv(lines, splits * down), std::min(one_wave_steps, kUsualSplitSteps));
   return {.entry = entry,
           .line = line,
           .packed = packed,
