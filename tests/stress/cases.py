@@ -191,6 +191,7 @@ def listed():
         for j, dtype in enumerate([(F16, BF16)[i % 2], F32]):
             rows = (2, 9)[(i + j) % 2] if n < 60_000 else 1
             cases.append(top_k(rows, n, k, dtype, largest=i % 3 > 0, hidden=i % 5 == j))
+    cases += [top_k(2, 300_001, 10, dtype) for dtype in (BF16, F32)]  # Larger than the L2 cache.
     variants = itertools.product(
         DTYPES, [("x",), ("x", "gate"), ("x", "bias"), ("x", "bias", "gate")], [True, False]
     )
@@ -205,6 +206,10 @@ def listed():
             dtype, result = (F16, BF16)[(i + j) % 2], (None, None, F32)[(i + j) % 3]
             c_shape = (batch, *sizes[:2]) if (i + j) % 4 == 0 else None
             cases.append(dot("small", (batch, batch), *sizes, transposes, dtype, result, c_shape))
+    # Enough products to fill the device, so that blocks take large shares.
+    full = [(5, 197, 197, 40), (5, 150, 256, 24), (5, 130, 40, 197), (100, 31, 9, 121)]
+    for (batch, *sizes), transposes in zip(full, TRANSPOSES, strict=True):
+        cases.append(dot("small", (batch, batch), *sizes, transposes, F16))
     for transposes, dtype in zip(TRANSPOSES, itertools.cycle(DTYPES)):
         cases.append(dot("padded", (3, 1), 37, 150, 9, transposes, dtype))
     return [*cases, resize((3, 37, 150), 40, 192, F16), resize((3, 40, 192), 37, 149, F32)]
