@@ -35,6 +35,7 @@ _SELECTIONS = [
     (4096, 100, F32, True),
     (4097, 2048, F16, True),
     (9000, 3000, BF16, False),
+    (9000, 5000, F16, True),
     (50257, 50, F32, True),
     (300000, 64, BF16, True),
 ]
@@ -44,13 +45,15 @@ def _top_k(*operands):
     top_k = functools.partial(ho.top_k, implementation="native")
     pairs = zip(operands, _SELECTIONS, strict=True)
     results = [top_k(x, k, largest=largest) for x, (_, k, _, largest) in pairs]
-    return results, top_k(operands[-2], 50, lengths=20)
+    # A few rows, if their number is fixed, get more scratch for a large k.
+    return results, top_k(operands[-2], 50, lengths=20), top_k(operands[3][:1], 5000)
 
 
 def _check_top_k(results, *operands):
     for result, x, (_, k, _, largest) in zip(results[0], operands, _SELECTIONS, strict=True):
         top_k_oracle.assert_same(result, top_k_oracle.expected(x, k, largest=largest))
     top_k_oracle.assert_same(results[1], top_k_oracle.expected(operands[-2], 50, lengths=20))
+    top_k_oracle.assert_same(results[2], top_k_oracle.expected(operands[3][:1], 5000))
 
 
 def _gelu(x, bias, gate):
