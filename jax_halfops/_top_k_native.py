@@ -15,7 +15,7 @@ from jax_halfops import _top_k_parts, _top_k_xla
 _TARGET = "jax_halfops_top_k_v1"
 
 # Selecting by parts costs a caller whose rows are whole a second call. From these sizes of a part
-# on, that is little beside the first.
+# on, that adds about a quarter to the time.
 _SHORTEST_PART = 8192
 _ELEMENTS_PER_CANDIDATE = 128
 
