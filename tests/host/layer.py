@@ -66,7 +66,6 @@ def build(vendor, sanitizer):
         _run(
             *("cmake", "-S", SOURCE, "-B", folder, "-GNinja", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"),
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-Dpybind11_DIR={_run(sys.executable, '-m', 'pybind11', '--cmakedir')}",
             f"-DHALFOPS_LANES={VENDORS[vendor][0]}",
             f"-DHALFOPS_SANITIZE={sanitizer or ''}",
         )
