@@ -171,6 +171,8 @@ def sweep() -> Iterator[Case]:
             for rows in (1, *[5] * (n > 50_000), 2**25 // n):
                 for k in sorted({k for k in (1, 7, 101, n // 5, 3 * n // 4, n) if 0 < k <= n}):
                     yield _point(dtype, rows, n, k)
+        n = 10_000_019
+        yield from (_point(dtype, 1, n, k) for k in (n // 100, n // 5, 3 * n // 4))
 
 
 def _varied(plain: Case, **variations: list[Case]) -> Iterator[Case]:

@@ -57,8 +57,9 @@ def top_k(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> lis
 
 
 def fastest(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> list[jax.Array]:
-    """On most of one very long row, XLA's radix sort makes fewer passes than our merges do."""
-    if _row_count(operand) == 1 and not lengths and k > max(2**18, operand.shape[-1] // 5):
+    """For much of one very long row, XLA's radix sort makes fewer passes than our merges do."""
+    n = operand.shape[-1]
+    if _row_count(operand) == 1 and not lengths and n > _SORTED_WHOLE and k > n // 3:
         return _top_k_xla.by_sorting(operand, k=k, largest=largest)
     return top_k(operand, *lengths, k=k, largest=largest)
 

@@ -45,10 +45,11 @@ bool IsShort(const Problem& problem, const gpu::Device& device) {
   // A network's work for each element grows with k, while a warp's selection costs the same for
   // any row of up to kWarpKeys. This is where they cross.
   const uint32_t kept = std::bit_ceil(problem.k);
-  if (problem.n <= (problem.element_bytes == 2 ? 18000 : 8000) / (kept + 8)) return true;
+  const bool half = problem.element_bytes == 2;
+  if (problem.n <= (half ? 18000 : 8000) / (kept + 8)) return true;
   // The smallest networks keep up with memory, unless a few long rows leave most of the GPU idle.
-  const bool spread = problem.rows >= device.multiprocessors || problem.n * kept <= kBlockKeys;
-  return problem.k <= 2 && spread;
+  const bool spread = 4 * problem.rows >= device.multiprocessors || problem.n * kept <= kBlockKeys;
+  return problem.k <= (half ? 4 : 2) && spread;
 }
 
 // More lanes to a row make wider loads and fill the GPU, but each doubling adds a merge.
