@@ -42,16 +42,12 @@ def test_a_fault_for_the_sanitizer(harness, fault):
 
 
 def test_the_listed_cases_launch_every_kernel(harness):
-    def plain(name):
-        return re.sub(r"^void |\(anonymous namespace\)::|<unnamed>::|\s", "", name)
+    def demangled(symbols):
+        return set(subprocess.check_output(["c++filt", *set(symbols)], text=True).splitlines())
 
-    def output(*command, **options):
-        return subprocess.check_output(command, text=True, **options)
-
-    symbols = re.findall(r"ENTRY\s+(\S+)", output("cuobjdump", "-symbols", harness.extension))
-    built = set(map(plain, output("c++filt", input="\n".join(symbols)).splitlines()))
-    built.remove("halfops::gpu::ProbeKernel()")
-
+    table = subprocess.check_output(["cuobjdump", "-symbols", harness.extension], text=True)
+    built = demangled(re.findall(r"ENTRY\s+(\S+)", table))
+    built.remove("halfops::gpu::(anonymous namespace)::ProbeKernel()")
     listed = cases.listed()
 
     def run_all():
@@ -60,7 +56,10 @@ def test_the_listed_cases_launch_every_kernel(harness):
     run_all.trace = run_all.lower = NotImplemented  # Or the profiler would jit it.
     with harness.using(multiprocessors=FEW):
         _, launches = profiler.Cupti(finalize=False).measure(run_all, aggregate=False)()
-    assert built - {plain(name) for name, _ in launches} == set()
+    launched = demangled(name for name, _ in launches)
+    assert built <= launched, "\n".join(
+        ["never ran:", *built - launched, "ran:", *launched - built]
+    )
     print(f"{len(listed)} cases launch all {len(built)} kernels")
 
 
