@@ -34,7 +34,9 @@ def _tail_odds(a: jax.Array) -> jax.Array:
 
 
 def _normal_tail(a: jax.Array) -> jax.Array:
-    return _flush(0.5 * lax.erfc(a * math.sqrt(0.5)))
+    scaled = a * math.sqrt(0.5)
+    # Near 0, erfc may be 5 ulp off. The error of erf is smaller there, as erf itself is.
+    return _flush(0.5 * jnp.where(a < 0.5, 1 - lax.erf(scaled), lax.erfc(scaled)))
 
 
 def _slope(x: jax.Array, approximate: bool) -> jax.Array:

@@ -8,8 +8,9 @@
 namespace halfops::gelu {
 namespace {
 
-// Above these sizes an entry keeps a block of columns.cu busy, sooner if its rows are whole chunks.
-constexpr int64_t kLargestSmallEntry = 4096;
+// Above these sizes an entry keeps a block of columns.cu busy, sooner if it is whole chunks.
+// entries.cu may need shared memory for 8 of them.
+constexpr int64_t kLargestSmallEntry = 1536;
 constexpr int64_t kLargestSmallAlignedEntry = 511;
 
 }  // namespace
@@ -19,7 +20,7 @@ Status Launch(const Problem& problem, const BiasGradient* gradient, gpu::Stream 
   const int64_t entry = problem.rows * problem.n;
   if (gradient == nullptr) return entry == 0 ? Status() : LaunchFlat(problem, stream);
 
-  const bool aligned = problem.n * SizeOf(problem.dtype) % sizeof(gpu::Chunk) == 0;
+  const bool aligned = entry * SizeOf(problem.dtype) % sizeof(gpu::Chunk) == 0;
   const bool small =
       entry > 0 && entry <= (aligned ? kLargestSmallAlignedEntry : kLargestSmallEntry);
   return small && problem.batch > 1 ? LaunchEntries(problem, *gradient, stream)
