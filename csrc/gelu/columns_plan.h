@@ -46,7 +46,6 @@ inline ColumnsPlan MakePlan(const Problem& problem, bool packed, int64_t scratch
   constexpr int64_t kBlocksPerMultiprocessor = 48;
   // With fewer steps, a thread mostly sets up and adds. That pays only to fill an idle GPU.
   constexpr int64_t kUsualSteps = 4;
-  constexpr int64_t kUsualSplitSteps = 8;
   constexpr int64_t kFewestSteps = 2;
   // A block that goes down all its rows saves the second launch. Beyond this, it takes longer.
   constexpr int64_t kMostTallRows = 512;
@@ -93,8 +92,7 @@ inline ColumnsPlan MakePlan(const Problem& problem, bool packed, int64_t scratch
   const int64_t wanted = kBlocksPerMultiprocessor * device.multiprocessors / blocks;
   const bool whole = tall || blocks >= kEnoughBlocks * device.multiprocessors;
   const int64_t splits = whole ? 1 : std::max<int64_t>(1, std::min(room, wanted));
-  const int64_t lines_per_split =
-      down * std::max(CeilDiv(lines, splits * down), std::min(one_wave_steps, kUsualSplitSteps));
+  const int64_t lines_per_split = down * std::max(CeilDiv(lines, splits * down), steps);
   return {.entry = entry,
           .line = line,
           .packed = packed,
