@@ -45,15 +45,16 @@ LAYOUTS = [
     (2, 67, 301),
     (2, 33, 2047),
     (2, 33, 2049),
-    # Small entries, many to a block or one, and the smallest that are not small.
+    # Small entries, with gaps between them and without, and the smallest that are not small.
     (300, 3, 5),
     (70, 128, 1),
     (19, 63, 8),
     (19, 64, 8),
     (19, 5, 307),
-    (9, 3, 1365),
-    (3, 4096, 1),
-    (3, 4097, 1),
+    (9, 28, 20),
+    (9, 32, 20),
+    (19, 1535, 1),
+    (19, 1537, 1),
     # Few rows, so that blocks are wide; then so many blocks that none shares a column.
     (1, 3, 5001),
     (1, 7, 4104),
@@ -157,7 +158,7 @@ def test_random_layouts_match_the_oracle(batch, rows, n, gated, dtype):
 
 
 @pytest.mark.parametrize(
-    ("batch", "rows", "n"), [(1, 300, 3), (99, 7, 9), (2, 70, 264), (1, 131, 257)]
+    ("batch", "rows", "n"), [(1, 300, 3), (99, 7, 9), (99, 16, 3), (2, 70, 264), (1, 131, 257)]
 )
 def test_buffers_need_only_element_alignment(batch, rows, n, host):
     shapes = {"x": (batch, rows, n), "bias": (batch, 1, n), "gate": (batch, rows, n)}

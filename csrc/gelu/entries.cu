@@ -18,6 +18,10 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kResidentBlocks = 6;
 constexpr int kUsualTile = 4096;  // Smaller tiles leave threads idle; larger ones cost occupancy.
+// Entries of a multiple of this size would share memory banks, so the table leaves a gap after
+// each.
+constexpr int kConflictingSize = 16;
+constexpr int kGap = 4;
 
 template <typename P>
 struct EntryArguments {
@@ -28,6 +32,8 @@ struct EntryArguments {
   int rows;
   int team;  // The lanes that add one column, a power of two.
   SmallDivisor n;
+  SmallDivisor entry;
+  int gap;
   Sums sums;
 };
 
@@ -39,15 +45,18 @@ void GeluEntries(EntryArguments<P> args) {
   const int64_t start = int64_t{gpu::BlockIndex()} * args.tile;
   const auto chunked = static_cast<int>(std::clamp<int64_t>(flat.chunked - start, 0, args.tile));
   const auto size = static_cast<int>(std::min<int64_t>(flat.size - start, args.tile));
+  const auto slot = [&](int i) {
+    return args.gap == 0 ? table + i : table + i + args.entry.Divide(i).quotient * kGap;
+  };
 #pragma unroll 1
   for (int i = gpu::ThreadIndex() * P::kWidth; i < chunked; i += kThreads * P::kWidth) {
     float results[P::kWidth] = {};
     flat.RunChunk(start + i, results);
-    StoreFloats(table + i, results);
+    StoreFloats(slot(i), results);
   }
 #pragma unroll 1
   for (int i = chunked + gpu::ThreadIndex(); i < size; i += kThreads) {
-    table[i] = flat.RunElement(start + i);
+    *slot(i) = flat.RunElement(start + i);
   }
   gpu::SyncBlock();
 
@@ -60,9 +69,10 @@ void GeluEntries(EntryArguments<P> args) {
   for (int round = 0; round < count; round += kThreads >> shift) {
     const int index = round + (gpu::ThreadIndex() >> shift);
     const auto [entry, column] = args.n.Divide(index);
+    const uint32_t top = entry * (args.entry.value + args.gap) + column;
     float sum = 0;
     for (int row = member; index < count && row < args.rows; row += args.team) {
-      sum += table[(entry * args.rows + row) * args.n.value + column];
+      sum += table[top + row * args.n.value];
     }
     for (int mask = args.team / 2; mask > 0; mask /= 2) sum += gpu::ShuffleXor(sum, mask);
     if (member == 0 && index < count) args.sums.Store(first + index, sum);
@@ -86,9 +96,12 @@ Status LaunchEntries(const Problem& problem, const BiasGradient& gradient, gpu::
         .rows = rows,
         .team = static_cast<int>(std::bit_floor(static_cast<unsigned>(team))),
         .n = SmallDivisor::Of(n),
+        .entry = SmallDivisor::Of(problem.rows * n),
+        .gap = rows * n % kConflictingSize == 0 ? kGap : 0,
         .sums = {gradient.sums, gradient.dtype},
     };
-    const gpu::Grid grid{CeilDiv(problem.batch, entries), kThreads, sizeof(float) * arguments.tile};
+    const gpu::Grid grid{CeilDiv(problem.batch, entries), kThreads,
+                         sizeof(float) * (arguments.tile + entries * arguments.gap)};
     return gpu::Launch(GeluEntries<P>, grid, stream, arguments);
   });
 }

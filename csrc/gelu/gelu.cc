@@ -8,10 +8,11 @@
 namespace halfops::gelu {
 namespace {
 
-// Above these sizes an entry keeps a block of columns.cu busy, sooner if it is whole chunks.
-// entries.cu may need shared memory for 8 of them.
-constexpr int64_t kLargestSmallEntry = 1536;
-constexpr int64_t kLargestSmallAlignedEntry = 511;
+// Above these sizes an entry keeps a block of columns.cu busy, sooner if it packs: if its rows are
+// whole chunks, or it is whole chunks and has many rows.
+constexpr int64_t kLargestSmallEntry = 1536;  // entries.cu may need shared memory for 8 of them.
+constexpr int64_t kLargestSmallPackedEntry = 511;
+constexpr int64_t kManyRows = 32;
 
 }  // namespace
 
@@ -20,9 +21,9 @@ Status Launch(const Problem& problem, const BiasGradient* gradient, gpu::Stream 
   const int64_t entry = problem.rows * problem.n;
   if (gradient == nullptr) return entry == 0 ? Status() : LaunchFlat(problem, stream);
 
-  const bool aligned = entry * SizeOf(problem.dtype) % sizeof(gpu::Chunk) == 0;
-  const bool small =
-      entry > 0 && entry <= (aligned ? kLargestSmallAlignedEntry : kLargestSmallEntry);
+  const int64_t chunk = int64_t{sizeof(gpu::Chunk)} / SizeOf(problem.dtype);
+  const bool packs = (problem.rows < kManyRows ? problem.n : entry) % chunk == 0;
+  const bool small = entry > 0 && entry <= (packs ? kLargestSmallPackedEntry : kLargestSmallEntry);
   return small && problem.batch > 1 ? LaunchEntries(problem, *gradient, stream)
                                     : LaunchColumns(problem, *gradient, stream);
 }
