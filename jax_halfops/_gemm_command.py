@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+import re
 import sys
 from typing import Any
 
@@ -26,6 +27,10 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _dtype_name(text: str) -> str:
+    return _NICKNAMES.get(text.lower(), text.lower())
+
+
 def _finite(text: str) -> float:
     try:
         if math.isfinite(float(text)):
@@ -36,13 +41,15 @@ def _finite(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Before Python 3.14, argparse takes -1e-3 for a flag.
+    vars(parser)["_negative_number_matcher"] = re.compile(r"-\.?\d")
     add = parser.add_argument
     for name, what in [("m", "rows of the result"), ("n", "its columns"), ("k", "terms in a sum")]:
         add(f"-{name}", f"--{name}", type=_size, default=512, help=f"{what} (default: 512)")
     add("--batch", type=_size, default=1, help="products (default: 1)")
     add("--transpose-a", action="store_true", help="a is stored as [k, m]")
     add("--transpose-b", action="store_true", help="b is stored as [n, k]")
-    add_dtype = functools.partial(add, type=lambda x: _NICKNAMES.get(x, x), choices=_DTYPES)
+    add_dtype = functools.partial(add, type=_dtype_name, choices=_DTYPES)
     add_dtype("--dtype", default="float16", help="of a and b (default: float16)")
     add_dtype("--accumulate", help="the type of the sums (default: as in batched_dot)")
     add_dtype("--result", help="the type of the result (default: that of a and b)")
@@ -105,7 +112,9 @@ def _run(arguments: argparse.Namespace) -> int:
         wrong += not report["right"]
         progress = f"[{number}/{len(trials)}]" if arguments.all else ""
         if arguments.json:
-            print(json.dumps(trial._asdict() | report), flush=True)
+            # JSON has no infinity, which is the error of a result that overflows.
+            fields = json.loads(json.dumps(report), parse_constant=lambda _: None)
+            print(json.dumps(trial._asdict() | fields), flush=True)
             print(progress, end="\n" * arguments.all, file=sys.stderr)
         else:
             print(_row(trial, report), progress, flush=True)

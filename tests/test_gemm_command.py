@@ -25,13 +25,19 @@ def test_it_runs_from_a_shell():
 
 
 def test_it_reports_the_path_and_the_errors(implementation, capsys):
-    flags = "--batch 3 --dtype bf16 --transpose-b --alpha 0.5 --beta -2 --json"
+    flags = "--batch 3 --dtype BF16 --transpose-b --alpha 0.5 --beta -2e0 --json"
     assert gemm(f"{flags} --implementation {implementation}") == 0
     report = json.loads(capsys.readouterr().out)
     native = "small" if _dot_paths.SMALL_TARGET in _native.TARGETS else "blas"
     assert report["path"] == {"native": native, "xla": "xla"}[implementation]
     assert (report["dtype"], report["transposes"], report["right"]) == ("bfloat16", "NT", True)
     assert 0 < report["ours"]["error"] <= report["matmul"]["error"] < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_an_overflow_is_valid_json(capsys):
+    assert gemm("--alpha 1e6 --json") == 0
+    assert json.loads(capsys.readouterr().out)["ours"]["error"] is None
 
 
 def test_all_covers_the_table_with_progress(monkeypatch, capsys):
