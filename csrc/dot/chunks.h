@@ -16,6 +16,12 @@ HALFOPS_DEVICE int PhaseOf(const void* pointer) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(pointer) % kChunkBytes);
 }
 
+// The bits of a word's first `count` halves, where `count` may be any number.
+HALFOPS_DEVICE uint32_t MaskOfFirst(int count) {
+  if (count > 1) return ~0U;
+  return count > 0 ? 0xffffU : 0;
+}
+
 // The chunk that starts `phase` bytes into `low` and runs on into `high`. Selects, since an index
 // would move the words to local memory.
 HALFOPS_DEVICE Chunk Straddle(const Chunk& low, const Chunk& high, int phase) {

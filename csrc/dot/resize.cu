@@ -46,10 +46,17 @@ HALFOPS_DEVICE void CopyEdge(const Resizing& p, int64_t first, int64_t last) {
   }
 }
 
-HALFOPS_KERNEL(kThreads, 6) void ResizeKernel(Resizing p) {
+// Keeps the first `count` elements, and clears the rest.
+HALFOPS_DEVICE Chunk First(int count, Chunk chunk) {
+  if (count == kChunkHalves) return chunk;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) chunk.word[i] &= MaskOfFirst(count - 2 * i);
+  return chunk;
+}
+
+HALFOPS_KERNEL(kThreads, 5) void ResizeKernel(Resizing p) {
   const int64_t from_size = p.batch * p.from_extent.rows * p.from_extent.columns;
   const int64_t to_size = p.batch * p.to_extent.rows * p.to_extent.columns;
-  const int64_t columns = std::min(p.from_extent.columns, p.to_extent.columns);
   const int64_t first_chunk =
       int64_t{gpu::BlockIndex()} * kThreads * kChunksPerThread + gpu::ThreadIndex();
   const auto start_of = [&](int i) {
@@ -58,15 +65,20 @@ HALFOPS_KERNEL(kThreads, 6) void ResizeKernel(Resizing p) {
 
   Chunk low[kChunksPerThread] = {};
   Chunk high[kChunksPerThread] = {};
-  int phase[kChunksPerThread];  // Negative at an edge.
+  int phase[kChunksPerThread] = {};
+  int kept[kChunksPerThread];  // The elements that are not padding; negative at an edge.
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
-    phase[i] = -1;
+    kept[i] = -1;
     if (start_of(i) < 0 || start_of(i) >= to_size) continue;
     const Place place = PlaceOf(start_of(i), p.to_extent);
+    if (place.column + kChunkHalves > p.to_extent.columns) continue;
     const int64_t source = IndexOf(place, p.from_extent);
-    if (place.row < p.from_extent.rows && place.column + kChunkHalves <= columns &&
-        source >= kChunkHalves && source + int64_t{2} * kChunkHalves <= from_size) {
+    const int64_t left = p.from_extent.columns - place.column;
+    if (left <= 0 || place.row >= p.from_extent.rows) {
+      kept[i] = 0;
+    } else if (source >= kChunkHalves && source + int64_t{2} * kChunkHalves <= from_size) {
+      kept[i] = static_cast<int>(std::min<int64_t>(left, kChunkHalves));
       phase[i] = PhaseOf(p.from + source);
       const auto* chunks = reinterpret_cast<const Chunk*>(p.from + source - phase[i] / 2);
       low[i] = gpu::LoadChunk(chunks);
@@ -76,8 +88,8 @@ HALFOPS_KERNEL(kThreads, 6) void ResizeKernel(Resizing p) {
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
     const int64_t start = start_of(i);
-    if (phase[i] >= 0) {
-      *reinterpret_cast<Chunk*>(p.to + start) = Straddle(low[i], high[i], phase[i]);
+    if (kept[i] >= 0) {
+      *reinterpret_cast<Chunk*>(p.to + start) = First(kept[i], Straddle(low[i], high[i], phase[i]));
     } else if (start < to_size) {
       CopyEdge(p, std::max<int64_t>(start, 0), std::min(start + kChunkHalves, to_size));
     }
