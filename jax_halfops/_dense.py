@@ -53,7 +53,10 @@ def dense(
       `[..., out]`.
     """
     if activation is not None and not (isinstance(activation, str) and activation == "gelu"):
-        raise ValueError(f"{_OP}: activation must be None or 'gelu', got {activation!r}")
+        raise ValueError(
+            f"{_OP}: activation must be None or 'gelu', got {activation!r}; "
+            "apply any other function to the result"
+        )
     return _dense(
         _arguments.array(_OP, "x", x),
         _arguments.array(_OP, "w", w),
@@ -76,8 +79,9 @@ def _dense(
     if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
         raise ValueError(
             f"{_OP}: x must be [..., in] and w [in, out], got {describe(x)} and {describe(w)}"
+            + "; batched_dot takes a stack of weights" * (w.ndim > 2)
         )
-    if bias is not None and options.preferred_element_type is None:
+    if bias is not None and bias.dtype != bool and options.preferred_element_type is None:
         options = options._replace(preferred_element_type=_dot_types.promoted(_OP, x, w, bias))
     common, spec, implementation = options.resolve(x, w)
     if gelu and not jnp.issubdtype(spec.dtype, jnp.floating):
@@ -120,14 +124,12 @@ def _in_two_steps(
 def _run_path(
     x: jax.Array, w: jax.Array, *bias: jax.Array, spec: Spec, allow_xla: bool
 ) -> jax.Array:
-    problem = _dot_paths.Problem.of(x, w, spec=spec)
-    path = _dot_paths.choose_path(problem, allow_xla=allow_xla)
-    if path == "xla":
-        return _in_two_steps(x, w, *bias, spec=spec._replace(half_sums=False), implementation="xla")
     row = bias[0] if bias else jnp.zeros((1, 1, spec.sizes(x, w)[1]), spec.dtype)
-    if path == "blas" and not problem.ragged and _dot_native.adds_bias(row, spec=spec):
+    problem = _dot_paths.Problem.of(x, w, row, spec=spec)
+    path = _dot_paths.choose_path(problem, allow_xla=allow_xla)
+    if path == "blas" and problem.is_aligned and _dot_native.adds_bias(row, spec=spec):
         return _dot_native.blas(x, w, row, spec=spec, gelu=True)
-    return _in_two_steps(x, w, *bias, spec=spec, implementation="native")
+    return _in_two_steps(x, w, *bias, spec=spec, implementation=None if allow_xla else "native")
 
 
 def _sharded(split: _sharding.Split, *operands: jax.Array, **params: Any) -> Any:

@@ -138,6 +138,11 @@ def with_rank(x: jax.Array, rank: int) -> jax.Array:
 
 
 def check_addend(op: str, name: str, x: jax.Array, result: jax.ShapeDtypeStruct) -> None:
+    _dot_types.check_numeric(op, x)
+    if x.dtype == bool and result.dtype != bool:
+        raise TypeError(
+            f"{op}: {name} is {describe(x)}; pass options by keyword, or cast {name} to a number"
+        )
     sizes = zip(x.shape[::-1], result.shape[::-1], strict=False)
     if x.ndim > result.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(

@@ -8,18 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_halfops import _dot_paths, _native
+from jax_halfops import _dot_paths, _dot_types, _native
 from jax_halfops._dot_layout import Spec
-from jax_halfops._dot_paths import ALIGNMENT, SMALL_TARGET
+from jax_halfops._dot_paths import SMALL_TARGET
 
 BIAS_TARGET = "jax_halfops_bias_dot_v1"
 
 # What cuBLAS recommends from Hopper on, and room to align it.
 _WORKSPACE = jax.ShapeDtypeStruct(((32 << 20) + 256,), np.uint8)
 _LONGEST_SIDE = 2**31 - 1
-_PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
-# The values of `jax.default_matmul_precision` under which `jnp.matmul` may round its operands.
-_ALLOW_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
 
 class _Arithmetic(enum.IntEnum):
@@ -31,7 +28,7 @@ class _Arithmetic(enum.IntEnum):
 
 
 def _arithmetic(a: jax.Array, spec: Spec) -> _Arithmetic:
-    if a.dtype == jnp.float32 and spec.precision in _ALLOW_TF32:
+    if a.dtype == jnp.float32 and spec.precision in _dot_types.ALLOW_TF32:
         return _Arithmetic.TENSOR_FLOAT32
     half = jnp.finfo(jnp.float16)
     in_range = all(float(half.tiny) <= abs(x) <= float(half.max) for x in (spec.alpha, spec.beta))
@@ -46,7 +43,16 @@ def _attributes(spec: Spec) -> dict[str, Any]:
     }
 
 
+def _check_sides(a: jax.Array, b: jax.Array) -> None:
+    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in (*a.shape[1:], *b.shape[1:])):
+        raise ValueError(
+            f"batched_dot: the kernels take matrices with fewer than 2**31 rows and columns, got "
+            f"{a.shape[1:]} and {b.shape[1:]}; split them, or use implementation='xla'"
+        )
+
+
 def small(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    _check_sides(a, b)
     result = jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype)
     call = jax.ffi.ffi_call(SMALL_TARGET, result)
     return call(a, b, *c, beta=np.float32(spec.beta), **_attributes(spec))
@@ -54,11 +60,7 @@ def small(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
 
 def _call_blas(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
     a, b, *_ = operands
-    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in (*a.shape[1:], *b.shape[1:])):
-        raise ValueError(
-            f"batched_dot: BLAS takes matrices with fewer than 2**31 rows and columns, got "
-            f"{a.shape[1:]} and {b.shape[1:]}; split them, or use implementation='xla'"
-        )
+    _check_sides(a, b)
     results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
     attributes |= _attributes(spec) | {"arithmetic": np.int32(_arithmetic(a, spec))}
     return jax.ffi.ffi_call(target, results)(*operands, **attributes)[0]
@@ -89,15 +91,7 @@ def _resize(x: jax.Array, rows: int, columns: int) -> jax.Array:
 def padded(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     """BLAS on copies whose rows are aligned."""
     m, n, k = spec.sizes(a, b)
-
-    def aligned(size: int) -> int:
-        if size * a.dtype.itemsize % ALIGNMENT == 0:
-            return size
-        return size + -size % (_PADDED_ROW_BYTES // a.dtype.itemsize)
-
-    wide_m = aligned(m) if spec.transpose_a else m
-    wide_n = aligned(n)
-    wide_k = k if spec.transpose_a and not spec.transpose_b else aligned(k)
+    wide_m, wide_n, wide_k = _dot_paths.padded_sizes((m, n, k), a.dtype.itemsize, spec)
     a = _resize(a, wide_k, wide_m) if spec.transpose_a else _resize(a, wide_m, wide_k)
     b = _resize(b, wide_n, wide_k) if spec.transpose_b else _resize(b, wide_k, wide_n)
     c = tuple(_resize(x, 1 if x.shape[1] == 1 else wide_m, wide_n) for x in c)

@@ -1,80 +1,168 @@
-"""Which path a product takes on a GPU."""
+"""Which path a product takes on a GPU. The thresholds come from sweeps on an H100."""
 
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
 
-from jax_halfops import _native
+from jax_halfops import _dot_types, _native
 from jax_halfops._dot_layout import Spec
 
 SMALL_TARGET = "jax_halfops_small_dot_v1"
+STAGGER_PERIOD = 16
 
 Path = Literal["small", "staggered_n", "staggered_k", "padded", "blas", "xla"]
 
-# BLAS's fast kernels need rows that are multiples of this many bytes.
-ALIGNMENT = 16
-STAGGER_PERIOD = 16
+_ALIGNMENT = 16  # BLAS's fast kernels need rows that are multiples of this many bytes.
+_PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
 _SHARED_BYTES = 99 << 10  # The least that a block may have on any supported NVIDIA GPU.
+_LONG_SUM = 2048  # From this k on, XLA may split a product and add the parts in its result's type.
 _SYMBOLIC_SIZE = 1 << 16  # What a size counts as in a program that is exported for any.
+
+
+def rounds_last(k: Any, has_c: bool, spec: Spec) -> bool:
+    """Whether XLA's product may have the result's type and still be rounded only once."""
+    return spec.alpha == 1 and not has_c and _estimate(k) < _LONG_SUM
+
+
+def padded_sizes(sizes: tuple[int, int, int], itemsize: int, spec: Spec) -> tuple[int, int, int]:
+    """m, n and k, with each that is the width of misaligned rows rounded up."""
+
+    def aligned(size: int) -> int:
+        if size * itemsize % _ALIGNMENT == 0:
+            return size
+        return size + -size % (_PADDED_ROW_BYTES // itemsize)
+
+    m, n, k = sizes
+    k_is_width = spec.transpose_b or not spec.transpose_a
+    return aligned(m) if spec.transpose_a else m, aligned(n), aligned(k) if k_is_width else k
 
 
 class Problem(NamedTuple):
     """What the choice of path depends on."""
 
-    batch: int
+    batches: tuple[int, int]  # Of a and b.
     m: int
     n: int
     k: int
-    itemsize: int
-    ragged: int  # The bytes of those of a, b and the result whose rows are misaligned.
+    itemsize: int  # Of a and b.
+    spec: Spec
+    has_c: bool = False
     can_stagger: bool = False
 
     @classmethod
     def of(cls, a: Any, b: Any, *c: Any, spec: Spec) -> Self:
         """From operands of rank 3."""
-        ragged = 0
-        result = jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype)
-        for x in (a, b, result):
-            count, rows, columns = map(_estimate, x.shape)
-            if columns * x.dtype.itemsize % ALIGNMENT:
-                ragged += count * rows * columns * x.dtype.itemsize
         m, n, k = spec.sizes(a, b)
-        can_stagger = (result.shape[0], m % STAGGER_PERIOD) == (1, 0) and not (
+        can_stagger = (a.shape[0], b.shape[0], m % STAGGER_PERIOD) == (1, 1, 0) and not (
             c or spec.transpose_a or any(map(jax.export.is_symbolic_dim, (n, k)))
         )
-        sizes = map(_estimate, (result.shape[0], m, n, k))
-        return cls(*sizes, itemsize=a.dtype.itemsize, ragged=ragged, can_stagger=can_stagger)
+        batches = _estimate(a.shape[0]), _estimate(b.shape[0])
+        m, n, k = map(_estimate, (m, n, k))
+        return cls(batches, m, n, k, a.dtype.itemsize, spec, bool(c), can_stagger)
 
-    def is_aligned(self, width: int) -> bool:
-        return width * self.itemsize % ALIGNMENT == 0
+    @property
+    def batch(self) -> int:
+        return max(self.batches)
+
+    @property
+    def has_vector(self) -> bool:
+        return min(self.m, self.n) == 1
 
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
     @property
+    def bytes(self) -> tuple[int, int, int]:
+        """Of a, b and the result."""
+        return (
+            self.batches[0] * self.m * self.k * self.itemsize,
+            self.batches[1] * self.k * self.n * self.itemsize,
+            self.batch * self.m * self.n * self.spec.dtype.itemsize,
+        )
+
+    @property
+    def padded(self) -> Self:
+        m, n, k = padded_sizes((self.m, self.n, self.k), self.itemsize, self.spec)
+        return self._replace(m=m, n=n, k=k)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.padded == self
+
+    @property
     def fits_shared_memory(self) -> bool:
         """Bounds a matrix of b with 16 rows of a and of the result, as small_plan.cc pads them."""
-        return 2 * (self.k + 24) * (self.n + 48) + 64 * self.n + 256 <= _SHARED_BYTES
+        staged = 16 * self.n * self.spec.dtype.itemsize
+        return 2 * (self.k + 24) * (self.n + 48) + staged + 256 <= _SHARED_BYTES
 
 
 def _estimate(size: Any) -> int:
     return _SYMBOLIC_SIZE if jax.export.is_symbolic_dim(size) else size
 
 
+def _copies_us(p: Problem) -> float:
+    """What padding and cropping take."""
+    pairs = zip(p.bytes, p.padded.bytes, strict=True)
+    return sum(1.5 + (x + y) / 2.4e6 for x, y in pairs if x != y)
+
+
+def _padding_pays(p: Problem) -> bool:
+    if p.is_aligned or p.has_vector:
+        return False
+    if p.itemsize == 4 and p.spec.precision not in _dot_types.ALLOW_TF32:
+        return False  # Without tensor cores, BLAS takes any alignment.
+    sizes = zip((p.m, p.n, p.k), (p.padded.m, p.padded.n, p.padded.k), strict=True)
+    in_words = all(size == wide or size * p.itemsize % 4 == 0 for size, wide in sizes)
+    return p.flops / (2e8 if in_words else 1e8) > _copies_us(p)  # The microseconds that BLAS loses.
+
+
+def _suits_small_kernel(p: Problem) -> bool:
+    if p.itemsize != 2 or not p.fits_shared_memory:
+        return False
+    if p.batch >= 256 and p.m * p.n <= 96 * 96:  # BLAS would leave most of each tile empty.
+        return True
+    if p.is_aligned:
+        return p.n * p.k <= 64 * 64 and p.m <= 1024
+    return p.n > 1
+
+
+def _native_path(p: Problem) -> Path:
+    if _suits_small_kernel(p):
+        return "small"
+    # Staggering saves the copy of one huge matrix, but takes five launches and shortens m.
+    if p.can_stagger and p.m >= 128 * STAGGER_PERIOD:
+        odd_n, odd_k = p.padded.n != p.n, p.padded.k != p.k
+        least = max(8 * STAGGER_PERIOD**2, 5e7 / p.m)
+        if odd_n and not odd_k and p.n >= least:
+            return "staggered_n"
+        if odd_k and not odd_n and p.k >= max(least, 8 * p.n):
+            return "staggered_k"
+    return "padded" if _padding_pays(p) else "blas"
+
+
+def _xla_is_faster(p: Problem, path: Path) -> bool:
+    """docs/batched_dot.md lists these classes."""
+    if p.spec.half_sums and path != "small":
+        return False  # XLA cannot sum in half.
+    if p.has_vector:
+        return True
+    if path == "small":
+        # XLA's kernels start a microsecond or two sooner, but spend a block on every product.
+        brief = sum(p.bytes) < 48e6 and p.batch < 16384
+        return brief or p.n * p.k > 24000
+    if p.batches[0] != p.batches[1]:
+        return False  # XLA transposes the other operand or the result.
+    if path == "padded":
+        return p.flops < max(1.5e10, 4e8 * _copies_us(p))
+    if path == "blas":
+        # XLA times several kernels where BLAS guesses, but may need a float32 result to round once.
+        return not p.is_aligned or (rounds_last(p.k, p.has_c, p.spec) and p.flops < 6e10)
+    return False
+
+
 def choose_path(p: Problem, *, allow_xla: bool) -> Path:
     if SMALL_TARGET not in _native.TARGETS:
         return "blas"
-    if p.itemsize == 2 and p.fits_shared_memory and (p.ragged or p.n * p.k <= 64 * 64):
-        return "small"
-    # Staggering saves a copy of the result, but takes five launches and shortens m.
-    if p.ragged and p.can_stagger and p.m >= 128 * STAGGER_PERIOD:
-        if p.is_aligned(p.k) and p.n >= 8 * STAGGER_PERIOD**2 and p.m * p.n > 5e7:
-            return "staggered_n"
-        if p.is_aligned(p.n) and p.k >= max(8 * STAGGER_PERIOD**2, 8 * p.n) and p.m * p.k > 5e7:
-            return "staggered_k"
-    # Misaligned kernels lose about a microsecond in 3e8 flops. A copy takes one for 1.5 MB, and
-    # starting the copies takes six.
-    if p.ragged and p.flops / 3e8 > p.ragged / 1.5e6 + 6:
-        return "padded"
-    return "blas"
+    path = _native_path(p)
+    return "xla" if allow_xla and _xla_is_faster(p, path) else path

@@ -29,9 +29,6 @@ from jax_halfops._dot_layout import (
     with_one_batch_axis,
 )
 
-# From this k on, XLA may split a product and add the parts in the type of its result.
-_LONG_SUM = 2048
-
 
 def widened(dtype: np.dtype) -> np.dtype:
     """The type in which values of `dtype` are summed and scaled."""
@@ -45,7 +42,7 @@ def scaled(factor: float, x: jax.Array) -> jax.Array:
 
 
 def xla_product(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
-    rounds_last = spec.alpha == 1 and not c and not _may_split(spec.sizes(a, b)[2])
+    rounds_last = _dot_paths.rounds_last(spec.sizes(a, b)[2], bool(c), spec)
     product = jnp.matmul(
         a.mT if spec.transpose_a else a,
         b.mT if spec.transpose_b else b,
@@ -58,10 +55,6 @@ def xla_product(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Ar
 def _finish(product: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     total = sum((scaled(spec.beta, x) for x in c), start=scaled(spec.alpha, product))
     return total.astype(spec.dtype)
-
-
-def _may_split(k: Any) -> bool:
-    return jax.export.is_symbolic_dim(k) or k >= _LONG_SUM
 
 
 def _warn_of_wide_sums(spec: Spec, who: str) -> None:

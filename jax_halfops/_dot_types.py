@@ -21,6 +21,8 @@ VALID_TYPES = (
 TABLE = "\n".join(
     "  {:<10}{:<12}{}".format(*row) for row in [("a, b", "accumulate", "result"), *VALID_TYPES]
 )
+# The values of `jax.default_matmul_precision` under which `jnp.matmul` may round its operands.
+ALLOW_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
 
 def _true_fp16() -> bool:
@@ -40,7 +42,14 @@ def optional_dtype(op: str, name: str, value: Any) -> np.dtype | None:
     return None if value is None else _arguments.dtype(op, name, value)
 
 
+def check_numeric(op: str, *operands: jax.Array) -> None:
+    for x in operands:
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            raise TypeError(f"{op}: operands must hold numbers, got {_arguments.describe(x)}")
+
+
 def promoted(op: str, *operands: jax.Array) -> np.dtype:
+    check_numeric(op, *operands)
     try:
         return jnp.result_type(*operands)
     except ValueError as error:

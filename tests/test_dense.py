@@ -130,7 +130,8 @@ X = np.ones((3, 3), F16)
     ("arguments", "options", "error", "message"),
     [
         ((X, X[:2]), {}, ValueError, r"w \[in, out\], got float16\[3,3\] and float16\[2,3\]"),
-        ((X, X[None]), {}, ValueError, r"w \[in, out\]"),
+        ((X, X[None]), {}, ValueError, "batched_dot takes a stack"),
+        ((X, X, True), {}, TypeError, "pass options by keyword"),
         ((X, X, X[0, :2]), {}, ValueError, "bias is .* does not broadcast"),
         ((X, X, X.astype(BF16)), {}, TypeError, "cast them to one dtype"),
         ((X, X, "gelu"), {}, TypeError, "bias must be a numeric array"),

@@ -225,6 +225,7 @@ INTEGERS = X.astype(np.int32)
         ((X, [[1.0]]), {}, TypeError, "b must be a numeric array"),
         ((X, X, np.ones(2, F16)), {}, ValueError, "does not broadcast to the result"),
         ((X, X, X[None]), {}, ValueError, "does not broadcast to the result"),
+        ((X, X, True), {}, TypeError, "pass options by keyword"),
         ((X, X, 1j), {}, TypeError, "a result of float16 cannot hold"),
         ((X, X), {"alpha": np.ones(2)}, ValueError, "alpha must be a scalar"),
         ((X, X), {"beta": "1"}, TypeError, "beta must be a numeric"),
@@ -243,6 +244,13 @@ def test_bad_arguments_are_named(arguments, options, error, message):
     with pytest.raises(error, match=message) as caught:
         ho.batched_dot(*arguments, **options)
     assert str(caught.value).startswith("batched_dot: ")
+
+
+def test_random_keys_are_refused():
+    keys = jax.random.split(jax.random.key(0), 3)
+    for arguments in [(keys, keys), (X, X, keys)]:
+        with pytest.raises(TypeError, match="batched_dot: operands must hold numbers, got key"):
+            ho.batched_dot(*arguments)
 
 
 def test_a_traced_transpose_flag_is_refused():

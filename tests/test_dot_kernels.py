@@ -65,6 +65,22 @@ def test_the_small_kernel_takes_any_widths(batch, m, n, k, transposes):
     check("small", (batch, batch), m, n, k, transposes)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "transposes", "with_c"),
+    [
+        (197, 197, 40, (False, False), False),  # The result is staged in bands.
+        (150, 256, 24, (True, True), True),
+        (130, 40, 197, (True, False), False),  # Blocks take panels.
+        (31, 9, 121, (False, True), False),  # Blocks fetch ahead for later ones.
+    ],
+)
+def test_the_small_kernel_on_a_full_device(m, n, k, transposes, with_c):
+    per_multiprocessor = 1 if m > 100 else 20
+    batch = per_multiprocessor * (150 if jax.default_backend() == "gpu" else 5)
+    c_shape = (1, m, n) if with_c else None
+    check("small", (batch, batch), m, n, k, transposes, c_shape=c_shape)
+
+
 @pytest.mark.parametrize("path", ["small", "padded", "blas"])
 @hypothesis.given(data=st.data())
 def test_every_path_takes_any_options(path, data):
@@ -103,13 +119,16 @@ def test_a_staggered_sum_turns_no_infinity_into_nan():
 
 
 @pytest.mark.parametrize("transposes", TRANSPOSES)
-@pytest.mark.parametrize(("n", "k"), [(1, 1006), (865, 1), (171, 181)])
-def test_the_largest_small_matrices_fit_a_geforce(host, n, k, transposes):
-    problem = _dot_paths.Problem(1, 17, n, k, 2, 0)
+@pytest.mark.parametrize(
+    ("n", "k", "result"),
+    [(1, 1006, F32), (865, 1, F32), (171, 181, F32), (1203, 1, F16), (257, 128, F16)],
+)
+def test_the_largest_small_matrices_fit_a_geforce(host, n, k, result, transposes):
+    problem = _dot_paths.Problem((1, 1), 17, n, k, 2, Spec(result))
     assert problem.fits_shared_memory
     assert not problem._replace(n=n + 1, k=k + 1).fits_shared_memory
     with host.using(shared_bytes=99 << 10, misalignment=1):
-        check("small", (1, 1), 17, n, k, transposes, result=F32)
+        check("small", (1, 1), 17, n, k, transposes, result=result)
 
 
 @pytest.mark.parametrize("transposes", TRANSPOSES)

@@ -46,6 +46,29 @@ def test_a_large_product_is_one_blas_call(choice):
     assert (calls(text), copies(text)) == (["dot"], [])
 
 
+@nvidia
+@pytest.mark.parametrize(
+    ("a", "b", "options", "expected"),
+    [
+        ((64, 1, 4096), (64, 4096, 4096), {}, []),
+        ((64, 49, 49), (64, 49, 32), {}, []),
+        ((8192, 49, 49), (8192, 49, 32), {}, ["small_dot"]),
+        ((32768, 8, 8), (32768, 8, 8), {}, ["small_dot"]),
+        ((1024, 197, 128), (1024, 128, 197), {}, []),
+        ((1023, 1023), (1023, 1024), {}, []),
+        ((4095, 4095), (4095, 4096), {}, ["resize", "resize", "dot"]),
+        ((1024, 1024), (1024, 1024), {}, []),
+        ((1024, 1024), (1024, 1024), {"accumulate": F16}, ["dot"]),
+        ((1024, 1024), (1024, 1024), {"alpha": 2}, ["dot"]),
+        ((1024, 2048), (2048, 1024), {}, ["dot"]),
+        ((1024, 1024), (2, 1024, 1024), {}, ["dot"]),
+    ],
+)
+def test_by_default_some_classes_go_to_xla(a, b, options, expected):
+    assert calls(lower(functools.partial(ho.batched_dot, **options), a, b)) == expected
+    assert calls(lower(dot, a, b))
+
+
 def test_xla_can_be_forced():
     text = lower(functools.partial(ho.batched_dot, implementation="xla"), *[(4096, 4096)] * 2)
     assert calls(text) == []
@@ -123,9 +146,10 @@ def test_blas_is_told_how_narrow_it_may_be(dtype, options, precision, arithmetic
     assert f"arithmetic = {arithmetic} " in text
 
 
-def test_a_side_too_long_for_blas_is_refused():
+@pytest.mark.parametrize(("a", "b"), [((2**31,), (2**31,)), ((2**31, 3), (3, 5))])
+def test_a_side_too_long_for_the_kernels_is_refused(a, b):
     with pytest.raises(ValueError, match=r"batched_dot: .*fewer than 2\*\*31 rows"):
-        lower(dot, (2**31,), (2**31,))
+        lower(dot, a, b)
 
 
 def test_the_batch_may_be_symbolic():
@@ -147,6 +171,7 @@ def test_the_batch_may_be_symbolic():
     [
         (dense, (4, 256, 512), [(384,)], ["bias_dot"]),
         (dense, (256, 512), [], ["bias_dot"]),
+        (functools.partial(dense, implementation=None), (256, 512), [], ["bias_dot"]),
         (functools.partial(dense, activation=None), (256, 512), [(384,)], ["bias_dot"]),
         (jax.vmap(dense, (0, None, None)), (4, 256, 512), [(384,)], ["bias_dot"]),
         (jax.vmap(dense, (0, None, 0)), (4, 256, 512), [(4, 384)], ["dot", "gelu"]),

@@ -1,4 +1,4 @@
-// Moves a block's part of a small product between global and shared memory in aligned chunks,
+// Moves a block's part of a small product between global and shared memory in wide aligned pieces,
 // whatever the widths of its rows.
 #pragma once
 
@@ -11,112 +11,137 @@
 namespace halfops::dot {
 
 HALFOPS_DEVICE int Divide(int dividend, Divisor divisor) {
-  return static_cast<int>(uint64_t{divisor.reciprocal} * static_cast<uint32_t>(2 * dividend) >> 32);
+  return static_cast<int>(gpu::MultiplyHigh(2 * dividend, divisor.reciprocal));
 }
 
 HALFOPS_DEVICE int Lane() { return gpu::ThreadIndex() & (gpu::kLanes - 1); }
-HALFOPS_DEVICE Chunk* SharedChunks() { return static_cast<Chunk*>(gpu::SharedMemory()); }
+// The shuffle tells the compiler that branches on it are uniform.
+HALFOPS_DEVICE int Warp() {
+  return gpu::Shuffle(static_cast<uint32_t>(gpu::ThreadIndex()) / gpu::kLanes, 0);
+}
+HALFOPS_DEVICE int Warps() { return static_cast<uint32_t>(gpu::ThreadCount()) / gpu::kLanes; }
+
+template <typename T>
+HALFOPS_DEVICE const T* At(uintptr_t address) {
+  return reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 // The stored rows of an operand that one block needs.
 struct Rows {
-  int64_t first;  // The index of their first element.
+  uintptr_t first;
   int count;
 };
 
-// Copies the part of a chunk that lies within the operand's buffer.
-HALFOPS_DEVICE void CopyClipped(const Operand& x, Chunk* to, const uint16_t* from) {
-  uint16_t values[kChunkHalves];
-#pragma unroll
-  for (int i = 0; i < kChunkHalves; ++i) {
-    values[i] = from + i >= x.data && from + i < x.data + x.size ? from[i] : 0;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) to->word[i] = values[2 * i] | uint32_t{values[2 * i + 1]} << 16;
-}
-
-// Starts to copy the aligned chunks that each row touches.
-HALFOPS_DEVICE void StartLoading(const Operand& x, Rows rows) {
-  const uint16_t* first = x.data + rows.first;
-  const auto source = [&](uint32_t row, uint32_t chunk) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(first) + uint64_t{row} * x.row_bytes +
-                              uint64_t{chunk} * kChunkBytes;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the mask takes a third of the instructions.
-    return reinterpret_cast<const Chunk*>(address & -uintptr_t{kChunkBytes});
-  };
-  const auto is_inside = [&](const void* begin, const void* end) {
-    return begin >= x.data && end <= x.data + x.size;
-  };
-  const auto for_each_chunk = [&](auto copy) {
+// Copies as much of a piece as lies within the operand's buffer.
+template <int kBytes>
+HALFOPS_DEVICE void CopyClipped(const Operand& x, char* to, uintptr_t from) {
+  if (from >= x.end) return;
+  const int valid = static_cast<int>(std::min<uintptr_t>(x.end - from, kBytes));
+  if (from >= x.begin) return gpu::StartCopy<kBytes, true>(to, At<char>(from), valid);
 #pragma unroll 1
-    for (int i = gpu::ThreadIndex(); i < rows.count * x.chunks.value; i += gpu::ThreadCount()) {
-      const int row = Divide(i, x.chunks);
-      const int chunk = i - row * x.chunks.value;
-      copy(SharedChunks() + x.start + row * x.pitch + chunk, source(row, chunk));
-    }
-  };
-  if (is_inside(source(0, 0), source(rows.count - 1, x.chunks.value))) {
-    for_each_chunk([](Chunk* to, const Chunk* from) { gpu::StartCopy(to, from); });
-  } else {
-    for_each_chunk([&](Chunk* to, const Chunk* from) {
-      is_inside(from, from + 1) ? gpu::StartCopy(to, from)
-                                : CopyClipped(x, to, reinterpret_cast<const uint16_t*>(from));
-    });
+  for (int i = static_cast<int>(x.begin - from); i < valid; i += 2) {
+    *reinterpret_cast<uint16_t*>(to + i) = *At<uint16_t>(from + i);
   }
 }
 
-// Slides each loaded row back to the start of its first chunk. A warp takes eight rows, so that
-// its accesses fall in different banks, and each lane walks a quarter of one.
-HALFOPS_DEVICE void AlignRows(const Operand& x, Rows rows) {
-  if (x.aligned) return;
-  const int lane = Lane();
-  const int quarter = (x.chunks.value + 3) >> 2;
-  const int begin = lane / 8 * quarter;
-  const int end = std::min(begin + quarter, x.chunks.value);
-  const int first_phase = PhaseOf(x.data + rows.first);
-  const int phase_step = static_cast<int>(x.row_bytes % kChunkBytes);
-  for (int top = gpu::ThreadIndex() / gpu::kLanes * 8; top < rows.count;
-       top += gpu::ThreadCount() / 4) {
-    const int row = top + lane % 8;
-    const int phase = (first_phase + row * phase_step) & (kChunkBytes - 1);
-    const bool moves = row < rows.count && phase != 0 && begin < end;
-    Chunk* chunks = SharedChunks() + x.start + row * x.pitch;
-    Chunk beyond{};  // The next lane is about to overwrite it.
-    if (moves && end < x.chunks.value) beyond = chunks[end];
+// Starts to copy the aligned pieces that each row touches. A thread walks down one column of them.
+template <int kBytes, bool kCached>
+HALFOPS_DEVICE void StartLoading(const Operand& x, Rows rows, bool near_end, char* shared) {
+  constexpr uintptr_t kAligned = -uintptr_t{kBytes};
+  const int row = Divide(gpu::ThreadIndex(), x.pieces);
+  const int column = (gpu::ThreadIndex() - row * x.pieces.value) * kBytes;
+  uintptr_t from = rows.first + static_cast<uint32_t>(column) +
+                   uint64_t{x.row_stride} * static_cast<uint32_t>(row);
+  char* to = shared + (x.start + row * x.pitch + column);
+  int left = row < x.rows_per_pass ? rows.count - row : 0;
+  if (near_end) {
+#pragma unroll 1
+    for (; left > 0; left -= x.rows_per_pass, from += x.pass_stride, to += x.pass_pitch) {
+      CopyClipped<kBytes>(x, to, from & kAligned);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (; left > 0; left -= 4 * x.rows_per_pass) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i, from += x.pass_stride, to += x.pass_pitch) {
+      if (left > i * x.rows_per_pass)
+        gpu::StartCopy<kBytes, kCached>(to, At<char>(from & kAligned));
+    }
+  }
+}
+
+HALFOPS_DEVICE void StartLoading(const Operand& x, Rows rows, char* shared) {
+  const bool near_end = rows.first - x.safe_begin >= x.safe_span;
+  if (x.loading == Loading::kHalfChunks)
+    return StartLoading<kChunkBytes / 2, true>(x, rows, near_end, shared);
+  x.cached ? StartLoading<kChunkBytes, true>(x, rows, near_end, shared)
+           : StartLoading<kChunkBytes, false>(x, rows, near_end, shared);
+}
+
+// Asks for the operand of the group that is `distance` after the one at `first`.
+HALFOPS_DEVICE void PrefetchGroup(const Operand& x, uintptr_t first, uint32_t distance) {
+  const uintptr_t from = (first + x.group_stride * distance) & -uintptr_t{kChunkBytes};
+  const uint32_t bytes = static_cast<uint32_t>(x.group_stride) & -uint32_t{kChunkBytes};
+  if (bytes != 0) gpu::Prefetch(At<char>(from), bytes);
+}
+
+// Slides each loaded row back to the start of its first chunk. Neighbouring lanes take neighbouring
+// rows, which keeps them in different banks, and each walks its row or a segment of it.
+HALFOPS_DEVICE void SlideRows(const Operand& x, Rows rows, char* shared, int warp) {
+  if (x.loading != Loading::kShifted) return;
+  const int rows_per_warp = gpu::kLanes >> x.segment_bits;
+  const int length = ((x.pieces.value - 1) >> x.segment_bits) + 1;
+  const int begin = (Lane() << x.segment_bits) / gpu::kLanes * length;
+  const int count = std::min(length, x.pieces.value - begin);
+#pragma unroll 1
+  for (int top = warp * rows_per_warp; top < rows.count; top += Warps() * rows_per_warp) {
+    const int row = top + (Lane() & (rows_per_warp - 1));
+    const int phase = static_cast<int>(rows.first + row * x.row_stride) & (kChunkBytes - 1);
+    const bool moves = row < rows.count && count > 0;
+    Chunk* chunks = reinterpret_cast<Chunk*>(shared + (x.start + row * x.pitch)) + begin;
+    Chunk beyond{};  // Another lane is about to overwrite it.
+    if (moves && begin + count < x.pieces.value) beyond = chunks[count];
     gpu::SyncLanes();
     if (!moves) continue;
-    Chunk low = chunks[begin];
-#pragma unroll 1
-    for (int i = begin + 1; i < end; ++i) {
-      const Chunk high = chunks[i];
-      chunks[i - 1] = Straddle(low, high, phase);
+    Chunk low = *chunks;
+#pragma unroll 2
+    for (int i = 1; i < count; ++i, ++chunks) {
+      const Chunk high = chunks[1];
+      *chunks = Straddle(low, high, phase);
       low = high;
     }
-    chunks[end - 1] = Straddle(low, beyond, phase);
+    *chunks = Straddle(low, beyond, phase);
   }
 }
 
 // Where byte `offset` of the block's part of d waits, counted from the chunk in which it starts.
 template <typename T>
-HALFOPS_DEVICE T* Staged(Swizzle swizzle, int offset) {
-  auto* start = static_cast<char*>(gpu::SharedMemory());
-  return reinterpret_cast<T*>(start + (offset ^ (offset >> swizzle.shift & swizzle.mask)));
+HALFOPS_DEVICE T* Staged(char* shared, Swizzle swizzle, int offset) {
+  return reinterpret_cast<T*>(shared + (offset ^ (offset >> swizzle.shift & swizzle.mask)));
 }
 
-HALFOPS_DEVICE void StoreStaged(Swizzle swizzle, char* d, int bytes) {
+HALFOPS_DEVICE void StoreStaged(char* shared, Swizzle swizzle, char* d, int bytes) {
   const int begin = PhaseOf(d);
   const int end = begin + bytes;
   const int whole_begin = begin == 0 ? 0 : std::min(int{kChunkBytes}, end);
   const int whole_end = std::max(end & -kChunkBytes, whole_begin);
+  const int step = gpu::ThreadCount() * kChunkBytes;
+  d -= begin;
 #pragma unroll 1
-  for (int offset = whole_begin + gpu::ThreadIndex() * kChunkBytes; offset < whole_end;
-       offset += gpu::ThreadCount() * kChunkBytes) {
-    *reinterpret_cast<Chunk*>(d + (offset - begin)) = *Staged<Chunk>(swizzle, offset);
+  for (int at = whole_begin + gpu::ThreadIndex() * kChunkBytes; at < whole_end; at += 2 * step) {
+    const bool two = at + step < whole_end;
+    const Chunk first = *Staged<Chunk>(shared, swizzle, at);
+    const Chunk second = two ? *Staged<Chunk>(shared, swizzle, at + step) : Chunk{};
+    *reinterpret_cast<Chunk*>(d + at) = first;
+    if (two) *reinterpret_cast<Chunk*>(d + at + step) = second;
   }
+  if ((begin | end) % kChunkBytes == 0) return;
   if (gpu::ThreadIndex() < 2 * kChunkHalves) {  // Eight threads take each ragged end.
     const bool head = gpu::ThreadIndex() < kChunkHalves;
-    const int offset = (head ? begin : whole_end) + gpu::ThreadIndex() % kChunkHalves * 2;
-    if (offset < (head ? whole_begin : end)) {
-      *reinterpret_cast<uint16_t*>(d + (offset - begin)) = *Staged<uint16_t>(swizzle, offset);
+    const int at = (head ? begin : whole_end) + gpu::ThreadIndex() % kChunkHalves * 2;
+    if (at < (head ? whole_begin : end)) {
+      *reinterpret_cast<uint16_t*>(d + at) = *Staged<uint16_t>(shared, swizzle, at);
     }
   }
 }

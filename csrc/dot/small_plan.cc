@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 namespace halfops::dot {
 namespace {
@@ -9,101 +10,141 @@ namespace {
 constexpr int kChunkBytes = sizeof(gpu::Chunk);
 constexpr int kBankBytes = 128;  // The span after which shared memory's banks repeat.
 
-// A block loads, multiplies and stores in turn, so only its neighbours keep memory busy meanwhile.
-constexpr int kGroupBytes = 24 << 10;  // Smaller groups spend more on starting blocks.
-constexpr int kBlocksPerMultiprocessor = 3;
+// Copies to aligned rows this narrow lose more to padding than reads lose to bank conflicts.
+constexpr int kCompactBytes = 64;
+// Copies of short rows share sectors, which L1 merges. Large blocks leave it too little room.
+constexpr int kCachedRowBytes = 128;
+constexpr int kCachedBlockBytes = 36 << 10;
+// How far blocks fetch ahead, for each multiprocessor. Less leaves memory idle; more is evicted.
+constexpr int kLeadBytes = 32 << 10;
 
 Divisor DivisorOf(int value) {
   return {value, static_cast<uint32_t>(CeilDiv(int64_t{1} << 31, value))};
 }
 
-// `rows` and `columns` are those of a whole stored matrix, of which a block takes `width` columns.
-Operand Describe(const gpu::Matrices& x, int64_t batch, int64_t rows, int width, bool k_major) {
-  const auto offsets = reinterpret_cast<uintptr_t>(x.data) | (x.row_stride * 2) | kChunkBytes;
-  const int latest_phase = kChunkBytes - (1 << std::countr_zero(offsets));
-  const int chunks = CeilDiv(width * 2 + latest_phase, kChunkBytes);
-  return {.data = static_cast<const uint16_t*>(x.data),
-          .size = (batch - 1) * x.batch_stride + rows * x.row_stride,
-          .batch_stride = x.batch_stride,
-          .row_bytes = static_cast<uint32_t>(x.row_stride * 2),
-          .k_major = k_major,
-          .aligned = latest_phase == 0,
-          .chunks = DivisorOf(chunks),
-          .pitch = chunks | 1,
-          .start = 0};
+// A block takes `outer` of the `whole_outer` rows of op(a), or columns of op(b).
+Operand Describe(const gpu::Gemm& g, const gpu::Matrices& from, bool k_major, int64_t whole_outer,
+                 int outer, Division division) {
+  const int k = static_cast<int>(g.k);
+  const int width = 2 * (k_major ? outer : k);
+  const int rows = k_major ? k : outer;
+  Operand x{};
+  x.k_major = k_major;
+  x.shared = from.batch_stride == 0;
+  x.begin = reinterpret_cast<uintptr_t>(from.data);
+  x.end = x.begin + 2 * ((g.batch - 1) * from.batch_stride + whole_outer * k);
+  x.row_stride = static_cast<uint32_t>(2 * from.row_stride);
+  x.group_stride = 2 * from.batch_stride * division.group;
+  x.panel_stride = outer == whole_outer ? 0 : 2 * outer * (k_major ? 1 : k);
+
+  const int alignment = 1 << std::countr_zero(x.begin | x.row_stride | kChunkBytes);
+  x.loading = alignment == kChunkBytes       ? Loading::kChunks
+              : alignment == kChunkBytes / 2 ? Loading::kHalfChunks
+                                             : Loading::kShifted;
+  const int piece = x.loading == Loading::kHalfChunks ? kChunkBytes / 2 : kChunkBytes;
+  x.pieces = DivisorOf(CeilDiv(width + piece - alignment, piece));
+  x.rows_per_pass = division.threads / x.pieces.value;
+  const int block_rows = rows * (x.shared ? 1 : division.group);
+  const uintptr_t reach = uint64_t{x.row_stride} * (block_rows - 1) + x.pieces.value * piece;
+  x.safe_begin = RoundUp(x.begin, piece);
+  x.safe_span = x.safe_begin + reach <= x.end ? x.end - reach - x.safe_begin + 1 : 0;
+  x.pass_stride = uint64_t{x.row_stride} * x.rows_per_pass;
+  const int lanes_per_row = std::min({division.threads / block_rows, x.pieces.value / 3, 4});
+  x.segment_bits = std::bit_width(static_cast<unsigned>(lanes_per_row) / 2);
+
+  // With an odd number of chunks, eight rows use different banks.
+  x.pitch = (CeilDiv(x.pieces.value * piece, kChunkBytes) | 1) * kChunkBytes;
+  if (x.loading == Loading::kChunks && width <= kCompactBytes) x.pitch = width;
+  x.cached = x.shared || (x.loading == Loading::kShifted && width <= kCachedRowBytes);
+  x.pass_pitch = x.rows_per_pass * x.pitch;
+  x.product_stride = x.shared ? 0 : rows * x.pitch;
+  x.outer_stride = k_major ? 2 : x.pitch;
+  x.k_stride = k_major ? x.pitch : 2;
+  return x;
 }
 
-SmallPlan LayOut(const gpu::Gemm& g, int group, int panel) {
-  SmallPlan p{};
-  p.c = g.c;
-  p.d = g.d.data;
-  p.batch = g.batch;
-  p.m = g.m;
-  p.n = static_cast<int>(g.n);
-  p.k = static_cast<int>(g.k);
-  p.alpha = g.alpha;
-  p.beta = g.beta;
-  p.wide = g.output == DType::kFloat32;
-  p.group = group;
-  p.panel = panel;
-  p.panels = static_cast<uint32_t>(CeilDiv(g.m, panel));
-
-  p.fragments = std::min(panel, p.n) > kFragment ? 2 : 1;
-  const int tile = p.fragments * kFragment;
-  p.tiles_across = DivisorOf(CeilDiv(p.n, tile));
-  p.tiles_per_product = DivisorOf(CeilDiv(panel, tile) * p.tiles_across.value);
-
-  p.a = g.a.transposed ? Describe(g.a, g.batch, g.k, panel, true)
-                       : Describe(g.a, g.batch, g.m, p.k, false);
-  p.b = g.b.transposed ? Describe(g.b, g.batch, g.n, p.k, false)
-                       : Describe(g.b, g.batch, g.k, p.n, true);
-  const auto chunks_of = [&](const Operand& x, int outer) {
-    return (x.batch_stride == 0 ? 1 : group) * (x.k_major ? p.k : outer) * x.pitch;
-  };
-
-  // A warp writes to eight rows of d at once. Where every second one would start in the same banks,
-  // the swizzle gives each row its own.
-  const int row_bytes = p.n * SizeOf(g.output);
+// A warp writes to eight rows of d at once. Where every second one would start in the same banks,
+// the swizzle gives each row its own.
+Swizzle SwizzleFor(int row_bytes) {
   const int drift = 2 * row_bytes % kBankBytes;
-  const bool collides = row_bytes >= 48 && std::min(drift, kBankBytes - drift) < 12;
-  p.swizzle.shift = std::countr_zero(std::bit_floor<unsigned>(std::max(row_bytes, kBankBytes))) - 4;
-  p.swizzle.mask = collides ? kBankBytes - kChunkBytes : 0;
+  if (row_bytes < 48 || std::min(drift, kBankBytes - drift) >= 12) return {};
+  const unsigned span = std::bit_floor<unsigned>(std::max(row_bytes, kBankBytes));
+  return {std::countr_zero(span / kChunkBytes), kBankBytes - kChunkBytes};
+}
 
-  p.a.start = RoundUp(group * panel * row_bytes + kChunkBytes, kBankBytes) / kChunkBytes;
-  p.b.start = p.a.start + chunks_of(p.a, panel);
-  p.grid = {CeilDiv(g.batch, group) * p.panels, 256,
-            static_cast<size_t>(p.b.start + chunks_of(p.b, p.n)) * kChunkBytes};
-  return p;
+// Blocks that start together need no help from one another, so only later groups are fetched.
+void PlanPrefetch(SmallPlan& p, const gpu::Device& device) {
+  const uint64_t bytes = p.a.group_stride + p.b.group_stride;
+  const uint64_t lead_bytes = uint64_t{kLeadBytes} * device.multiprocessors;
+  if (bytes == 0 || bytes * device.multiprocessors > 2 * lead_bytes) return;
+  const int64_t resident =
+      std::min<int64_t>(ResidentBlocks(p, device), 2 * kMostThreads / p.grid.threads);
+  p.lead = static_cast<uint32_t>(CeilDiv(lead_bytes, bytes));
+  const int64_t first = std::max<int64_t>(resident * device.multiprocessors / p.panels - p.lead, 0);
+  p.first_prefetcher = static_cast<uint32_t>(first);
+  // The last group may be short.
+  p.prefetchers =
+      static_cast<uint32_t>(std::max<int64_t>(int64_t{p.groups} - 1 - p.lead - first, 0));
 }
 
 }  // namespace
 
-SmallPlan PlanSmall(const gpu::Gemm& g, const gpu::Device& device) {
-  const auto bytes = [&](int64_t group, int64_t panel) {
-    return static_cast<int64_t>(
-        LayOut(g, static_cast<int>(group), static_cast<int>(panel)).grid.shared_bytes);
+SmallPlan LayOut(const gpu::Gemm& g, Division division) {
+  const auto [group, panel, band, threads, fragments] = division;
+  SmallPlan p{};
+  p.n = static_cast<int>(g.n);
+  p.k = static_cast<int>(g.k);
+  p.a = Describe(g, g.a, g.a.transposed, g.m, panel, division);
+  p.b = Describe(g, g.b, !g.b.transposed, g.n, p.n, division);
+  p.c = g.c;
+  p.d = static_cast<char*>(g.d.data);
+  p.d_row_stride = p.n * SizeOf(g.output);
+  p.d_stride = g.m * p.d_row_stride;
+  p.swizzle = SwizzleFor(p.d_row_stride);
+  p.alpha = g.alpha;
+  p.beta = g.beta;
+  p.wide = g.output == DType::kFloat32;
+  p.paired = (reinterpret_cast<uintptr_t>(p.d) | p.d_row_stride) % 4 == 0;
+  p.plain = !p.wide && g.c.data == nullptr && (p.paired || p.swizzle.mask == 0);
+  p.product_bytes = band * p.d_row_stride;
+
+  p.band = band;
+  p.group = group;
+  p.panel = panel;
+  p.groups = static_cast<uint32_t>(CeilDiv(g.batch, group));
+  p.panels = static_cast<uint32_t>(CeilDiv(g.m, panel));
+  p.last_group = static_cast<int>((g.batch - 1) % group + 1);
+  p.last_panel = static_cast<int>((g.m - 1) % panel + 1);
+  p.fragments = fragments;
+  const int tile = p.fragments * kFragment;
+  p.tiles_across = DivisorOf(CeilDiv(p.n, tile));
+  p.teams = DivisorOf(std::gcd(group, threads / gpu::kLanes));
+  p.team_warps = threads / gpu::kLanes / p.teams.value;
+
+  // Tiles read past the last row and column of an operand, into the next or into spare room.
+  const auto read_end = [&](const Operand& x, int outer) {
+    const int last = (RoundUp(outer, kFragment) - 1) * x.outer_stride +
+                     (RoundUp(p.k, kFragment) - 1) * x.k_stride + 2;
+    return x.start + (division.group - 1) * x.product_stride + last;
   };
-  const int64_t blocks_to_fill = int64_t{2} * device.multiprocessors;
-
-  // Every panel loads b again, so panels are as tall as sharing the multiprocessor allows.
-  const int64_t least = bytes(1, std::min<int64_t>(g.m, kFragment));
-  const int64_t budget =
-      std::clamp<int64_t>(4 * least, kGroupBytes, device.shared_bytes / kBlocksPerMultiprocessor);
-  int64_t panel = kFragment;
-  while (panel < g.m &&
-         bytes(1, std::min(g.m, panel + kFragment)) <=
-             std::min<int64_t>(std::max(budget, least * 3 / 2), device.shared_bytes)) {
-    panel += kFragment;
+  const auto end = [&](const Operand& x, int outer) {
+    return x.start + (division.group - 1) * x.product_stride + (x.k_major ? p.k : outer) * x.pitch;
+  };
+  p.a.start = RoundUp(group * p.product_bytes + kChunkBytes, kBankBytes);
+  p.b.start = RoundUp(end(p.a, panel), kBankBytes);
+  const int bytes = std::max({end(p.b, p.n), read_end(p.a, panel), read_end(p.b, p.n)});
+  for (Operand* x : {&p.a, &p.b}) {
+    x->cached |=
+        x->loading == Loading::kChunks && x->pitch > kCachedRowBytes && bytes <= kCachedBlockBytes;
   }
-  const int64_t panels = std::max(CeilDiv(g.m, panel), CeilDiv(blocks_to_fill, g.batch));
-  panel = RoundUp(CeilDiv(g.m, panels), kFragment);
-  if (panel < g.m) return LayOut(g, 1, static_cast<int>(panel));
+  p.grid = {CeilDiv(g.batch, group) * CeilDiv(g.m, panel), threads, static_cast<size_t>(bytes)};
+  return p;
+}
 
-  int64_t group = 1;
-  while (g.batch >= 2 * group * blocks_to_fill && bytes(2 * group, g.m) <= kGroupBytes * 3 / 2) {
-    group *= 2;
-  }
-  return LayOut(g, static_cast<int>(group), static_cast<int>(g.m));
+SmallPlan PlanSmall(const gpu::Gemm& gemm, const gpu::Device& device) {
+  SmallPlan p = LayOut(gemm, DivideSmall(gemm, device));
+  PlanPrefetch(p, device);
+  return p;
 }
 
 }  // namespace halfops::dot

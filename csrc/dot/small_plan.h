@@ -1,4 +1,5 @@
-// How the small-matrix kernel divides a product among blocks and lays out their shared memory.
+// How the small-matrix kernel divides a product among blocks and lays out their shared memory. The
+// kernel is short of integer instructions, so all that can be is worked out here.
 #pragma once
 
 #include <cstdint>
@@ -16,44 +17,80 @@ struct Divisor {
   uint32_t reciprocal;  // 2^31 / value, rounded up.
 };
 
-// A block's part of a or b. Its stored rows lie in shared memory, each from a chunk boundary.
-struct Operand {
-  const uint16_t* data;
-  int64_t size;  // Of the whole buffer, in elements.
-  int64_t batch_stride;
-  uint32_t row_bytes;
-  bool k_major;    // Whether rows step through k, as in b or a transposed a.
-  bool aligned;    // Whether every row starts on a chunk boundary in global memory too.
-  Divisor chunks;  // The most chunks that a row touches in global memory.
-  int pitch;       // In chunks. It is odd, so that eight rows fall in different banks.
-  int start;       // In chunks from the start of shared memory.
+// How a row gets from global memory to a chunk boundary in shared memory.
+enum class Loading : uint8_t {
+  kChunks,
+  kHalfChunks,
+  kShifted,  // As the chunks that it touches, after which it slides into place.
 };
 
-// A block's part of d lies flat at the start of shared memory, at the phase that it has in global
+// A block's part of a or b, which is some of its stored rows. "Outer" is m for a, and n for b.
+// Offsets and strides count bytes.
+struct Operand {
+  uintptr_t begin, end;             // Of the whole buffer.
+  uintptr_t safe_begin, safe_span;  // A block whose first row is here loads nothing outside it.
+  uint64_t group_stride, pass_stride;
+  uint32_t panel_stride, row_stride;
+
+  Loading loading;
+  bool k_major;       // Whether rows step through k, as in b or a transposed a.
+  bool shared;        // Whether every product has the same matrix.
+  bool cached;        // Whether whole chunks are copied through L1.
+  Divisor pieces;     // The copies that one row takes.
+  int rows_per_pass;  // That the block's threads cover.
+  int segment_bits;   // 2 to this power of lanes share the sliding of a row.
+
+  // In shared memory.
+  int start, pitch, pass_pitch;
+  int product_stride, outer_stride, k_stride;
+};
+
+// A band of d lies flat at the start of shared memory, at the phase that it has in global
 // memory, except that byte i moves to i ^ (i >> shift & mask). Chunks stay whole.
 struct Swizzle {
   int shift, mask;
 };
 
-// A block takes `group` whole products, or `panel` rows of one.
+// A block takes `group` whole products, or `panel` rows of one. It stages `band` rows at a time.
 struct SmallPlan {
   Operand a, b;
   gpu::Matrices c;
-  void* d;
-  int64_t batch, m;
+  char* d;
+  int64_t d_stride;  // From one product to the next.
+  int d_row_stride;
+  Swizzle swizzle;
   int n, k;
   float alpha, beta;
-  bool wide;  // Whether c and d are float32.
+  bool wide;    // Whether c and d are float32.
+  bool paired;  // Whether every pair of neighbouring halves in d is an aligned word.
+  bool plain;   // Whether d is half, with no c, and is paired if it is swizzled.
 
-  int group, panel;
-  uint32_t panels;  // In each product.
-  int fragments;    // Along each side of a warp's tile: 1 or 2.
-  Divisor tiles_across, tiles_per_product;
+  int group, panel, band;
+  int last_group, last_panel;  // Their sizes.
+  uint32_t groups, panels;     // Their numbers.
+  int fragments;               // Along each side of a warp's tile: 1 or 2.
+  Divisor tiles_across;
+  Divisor teams;  // Of warps. Each takes whole products, and its warps share their tiles.
+  int team_warps;
+  int product_bytes;  // Of d, when staged.
 
-  Swizzle swizzle;
+  // So many groups, from the first of them on, each fetch the one that is `lead` further on.
+  uint32_t first_prefetcher, prefetchers, lead;
   gpu::Grid grid;
 };
 
+// What a block takes, and how its warps share that. SmallPlan describes each.
+struct Division {
+  int group, panel, band, threads, fragments;
+};
+
+// The blocks that a multiprocessor's shared memory holds. Each takes 1 KiB more than it asks for.
+inline int ResidentBlocks(const SmallPlan& p, const gpu::Device& device) {
+  return (device.shared_bytes + 1024) / (static_cast<int>(p.grid.shared_bytes) + 1024);
+}
+
+Division DivideSmall(const gpu::Gemm& gemm, const gpu::Device& device);
+SmallPlan LayOut(const gpu::Gemm& g, Division division);
 SmallPlan PlanSmall(const gpu::Gemm& gemm, const gpu::Device& device);
 
 }  // namespace halfops::dot

@@ -1,6 +1,6 @@
-// Lets BLAS's fast kernels use a matrix whose width is misaligned, with no copy of it. Let s pad the
-// width to a multiple of the period. Row r is then aligned from column r * s on, and so is every
-// row a whole period further down. Those rows make product r of a batch, which skips as many
+// Lets BLAS's fast kernels use a matrix whose width is misaligned, with no copy of it. Let s pad
+// the width to a multiple of the period. Row r is then aligned from column r * s on, and so is
+// every row a whole period further down. Those rows make product r of a batch, which skips as many
 // stored rows of b.
 #include "dot/launch.h"
 

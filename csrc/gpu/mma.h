@@ -16,10 +16,34 @@ HALFOPS_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy from global to shared memory, which AwaitCopies in the same thread completes.
-HALFOPS_DEVICE void StartCopy(Chunk* to, const Chunk* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(SharedAddress(to)), "l"(from)
-               : "memory");
+// SharedMemory(), kept in a register. The compiler would otherwise fetch it, slowly, at each use.
+HALFOPS_DEVICE char* PinnedSharedMemory() {
+  return static_cast<char*>(__cvta_shared_to_generic(Shuffle(SharedAddress(SharedMemory()), 0)));
+}
+
+HALFOPS_DEVICE uint32_t MultiplyHigh(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+
+// Asks L2 to fetch a run of whole chunks. GPUs before Hopper ignore it.
+HALFOPS_DEVICE void Prefetch([[maybe_unused]] const void* from, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// Starts to copy 8 or 16 aligned bytes from global to shared memory, which AwaitCopies in the same
+// thread completes. It reads only the first `valid` of them, and writes zeros for the rest.
+// Only copies of 16 bytes can bypass L1.
+template <int kBytes, bool kCached>
+HALFOPS_DEVICE void StartCopy(void* to, const void* from, int valid = kBytes) {
+  if constexpr (kBytes == 16 && !kCached) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(valid)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(valid), "n"(kBytes)
+                 : "memory");
+  }
 }
 HALFOPS_DEVICE void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -37,9 +61,10 @@ HALFOPS_DEVICE void StoreSharedIf(bool condition, uint16_t* to, uint16_t x) {
 
 // Loads four 8 x 8 matrices of halves from shared memory. Lane 8 i + r names row r of matrix i.
 // Word i of lane 4 r + p gets elements 2 p and 2 p + 1 of row r of matrix i, or of its transpose.
-HALFOPS_DEVICE Chunk LoadMatrices(const Chunk* row, bool transpose) {
+template <bool kTranspose>
+HALFOPS_DEVICE Chunk LoadMatrices(const void* row) {
   Chunk x;
-  if (transpose) {
+  if constexpr (kTranspose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
                  : "r"(SharedAddress(row)));

@@ -9,9 +9,25 @@
 #if HALFOPS_HAS_MMA
 namespace halfops::gpu {
 
-inline void StartCopy(Chunk* to, const Chunk* from, host::Site site = {}) {
-  host::RequireAligned(to, site);
-  *to = LoadChunk(from, site);
+inline char* PinnedSharedMemory() { return static_cast<char*>(SharedMemory()); }
+inline uint32_t MultiplyHigh(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+
+// Reads both ends, so that AddressSanitizer checks them.
+inline void Prefetch(const void* from, uint32_t bytes, host::Site site = {}) {
+  if (bytes == 0 || (reinterpret_cast<uintptr_t>(from) | bytes) % sizeof(Chunk) != 0) {
+    host::Fail("Prefetch takes whole chunks", site);
+  }
+  const auto* run = static_cast<const volatile char*>(from);
+  [[maybe_unused]] const int ends = run[0] + run[bytes - 1];
+}
+
+template <int kBytes, bool kCached>
+void StartCopy(void* to, const void* from, int valid = kBytes, host::Site site = {}) {
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) {
+    host::Fail("StartCopy takes aligned addresses", site);
+  }
+  std::fill_n(static_cast<uint16_t*>(to), kBytes / 2, 0);
+  std::copy_n(static_cast<const uint16_t*>(from), valid / 2, static_cast<uint16_t*>(to));
 }
 inline void AwaitCopies() {}
 
@@ -24,15 +40,16 @@ inline uint16_t HalfOf(const Chunk& chunk, int index) {
   return chunk.word[index / 2] >> index % 2 * 16;
 }
 
-inline Chunk LoadMatrices(const Chunk* row, bool transpose, host::Site site = {}) {
-  const auto rows = host::Gather(LoadChunk(row, site), site);
+template <bool kTranspose>
+Chunk LoadMatrices(const void* row, host::Site site = {}) {
+  const auto rows = host::Gather(LoadChunk(static_cast<const Chunk*>(row), site), site);
   const int lane = ThreadIndex() % kLanes;
   Chunk result{};
   for (int matrix = 0; matrix < 4; ++matrix) {
     for (int half = 0; half < 2; ++half) {
       const int r = lane / 4;
       const int c = lane % 4 * 2 + half;
-      const uint32_t x = HalfOf(rows[8 * matrix + (transpose ? c : r)], transpose ? r : c);
+      const uint32_t x = HalfOf(rows[8 * matrix + (kTranspose ? c : r)], kTranspose ? r : c);
       result.word[matrix] |= x << 16 * half;
     }
   }
