@@ -1,4 +1,4 @@
-"""The cases of batched_dot: the rows with bars, and a seeded sweep over shapes."""
+"""The cases of batched_dot: the rows with bars."""
 
 import functools
 import re

@@ -1,0 +1,107 @@
+"""Checks and times batched_dot on random shapes, beside jnp.matmul and its own float32 twin."""
+
+import argparse
+import functools
+import itertools
+import json
+import re
+import statistics
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import timing
+from benchmarks.case import Case
+from benchmarks.dot_cases import DTYPES, product_case
+from benchmarks.dot_shapes import Shape, shapes
+
+
+class _Point(NamedTuple):
+    case: Case
+    paths: dict[str, str]
+    calls: dict[str, Callable[..., Any]]
+    widen: Callable[..., Any]
+
+
+def _prepare(shape: Shape, with_xla: bool) -> _Point:
+    case = product_case(shape.name, DTYPES[shape.dtype], *shape[2:])
+    inputs = case.inputs(jax.random.key(0))
+    widen = jax.jit(lambda *arrays: [x.astype(jnp.float32) for x in arrays])
+    native, default = (
+        jax.jit(functools.partial(case.ours, implementation=x)) for x in ("native", None)
+    )
+    lowered = {"native": native.lower(*inputs), "default": default.lower(*inputs)}
+    paths = {
+        name: re.findall(r"batched_dot_path_(\w+)", each.as_text(debug_info=True))[0]
+        for name, each in lowered.items()
+    }
+    if with_xla:
+        lowered["jax"] = jax.jit(case.peers["jax"]).lower(*inputs)
+    elif paths["default"] == "xla":
+        del lowered["default"]
+    lowered["twin"] = native.lower(*widen(*inputs))
+    calls = {name: each.compile() for name, each in lowered.items()}
+    for name in calls.keys() & paths.keys():
+        case.check(calls[name](*inputs), *inputs)
+    return _Point(case, paths, dict(calls), widen)
+
+
+def _measure(point: _Point) -> dict[str, Any]:
+    halves = timing.input_sets(point.case.inputs)
+    singles = jax.block_until_ready([point.widen(*each) for each in halves])
+    us = {
+        name: round(timing.time_jax(call, singles if name == "twin" else halves).us, 2)
+        for name, call in point.calls.items()
+    }
+    return {"case": point.case.name, "paths": point.paths, "us": us}
+
+
+def _comparison(results: list[dict[str, Any]], ours: str, other: str) -> str:
+    """Slower means by more than 5% and 0.5 us."""
+    pairs = [(x["us"][ours], x["us"][other]) for x in results if {ours, other} <= x["us"].keys()]
+    if not pairs:
+        return f"{ours} against {other}: not measured"
+    speeds = [theirs / us for us, theirs in pairs]
+    slower = sum(us > max(1.05 * theirs, theirs + 0.5) for us, theirs in pairs)
+    return (
+        f"{ours} against {other}: {statistics.geometric_mean(speeds):.2f} times the speed "
+        f"({min(speeds):.2f} to {max(speeds):.2f}); slower on {slower} of {len(pairs)}"
+    )
+
+
+def main() -> str | None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.dot_sweep", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--points", type=int, default=48)
+    parser.add_argument("--no-xla", action="store_true", help="skip XLA, which compiles slowly")
+    parser.add_argument("--output", type=Path, help="a JSON file for the times")
+    arguments = parser.parse_args()
+    if arguments.points < 1:
+        parser.error("--points must be at least 1")
+    if jax.default_backend() != "gpu":
+        return "the sweep needs an NVIDIA GPU"
+
+    drawn = itertools.islice(shapes(arguments.seed), arguments.points)
+    with ThreadPoolExecutor(16) as pool:
+        points = list(pool.map(lambda shape: _prepare(shape, not arguments.no_xla), drawn))
+    print(jax.devices()[0].device_kind, "jax", jax.__version__, "times in microseconds")
+    results = []
+    for result in map(_measure, points):
+        results.append(result)
+        print(f"{result['case']:<52}", *result["paths"].values(), result["us"], flush=True)
+    if arguments.output:
+        arguments.output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    to_xla = sum(x["paths"]["default"] == "xla" for x in results)
+    print(f"implementation=None gives {to_xla} of {len(results)} points to XLA")
+    for pair in itertools.product(["default", "native"], ["jax", "twin"]):
+        print(_comparison(results, *pair))
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
