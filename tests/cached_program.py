@@ -17,7 +17,7 @@ jax.config.update("jax_compilation_cache_dir", folder)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 if vendor:
     jax.config.update("jax_platforms", "cpu")
-    layer.Layer(*vendor, None)
+    layer.Layer(*vendor, None, multiprocessors=4)
 
 import jax_halfops as ho  # noqa: E402
 

@@ -62,7 +62,7 @@ SMALL_SHAPES = [
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize(("batch", "m", "n", "k"), SMALL_SHAPES)
 def test_the_small_kernel_takes_any_widths(batch, m, n, k, transposes):
-    check("small", (batch, batch), m, n, k, transposes)
+    check("small", (batch, batch), m, n, k, transposes, BF16 if transposes[1] else F16)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,8 @@ def test_the_small_kernel_on_a_full_device(m, n, k, transposes, with_c):
     per_multiprocessor = 1 if m > 100 else 20
     batch = per_multiprocessor * (150 if jax.default_backend() == "gpu" else 5)
     c_shape = (1, m, n) if with_c else None
-    check("small", (batch, batch), m, n, k, transposes, c_shape=c_shape)
+    dtype = BF16 if transposes[0] else F16
+    check("small", (batch, batch), m, n, k, transposes, dtype, c_shape=c_shape)
 
 
 @pytest.mark.parametrize("path", ["small", "padded", "blas"])

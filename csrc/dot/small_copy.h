@@ -35,12 +35,13 @@ struct Rows {
 // Copies as much of a piece as lies within the operand's buffer.
 template <int kBytes>
 HALFOPS_DEVICE void CopyClipped(const Operand& x, char* to, uintptr_t from) {
-  if (from >= x.end) return;
-  const int valid = static_cast<int>(std::min<uintptr_t>(x.end - from, kBytes));
-  if (from >= x.begin) return gpu::StartCopy<kBytes, true>(to, At<char>(from), valid);
+  if (from >= x.begin && from + kBytes <= x.end) {
+    return gpu::StartCopy<kBytes, true>(to, At<char>(from));
+  }
+  const uintptr_t end = std::min<uintptr_t>(from + kBytes, x.end);
 #pragma unroll 1
-  for (int i = static_cast<int>(x.begin - from); i < valid; i += 2) {
-    *reinterpret_cast<uint16_t*>(to + i) = *At<uint16_t>(from + i);
+  for (uintptr_t at = std::max(from, x.begin); at < end; at += 2) {
+    *reinterpret_cast<uint16_t*>(to + (at - from)) = *At<uint16_t>(at);
   }
 }
 

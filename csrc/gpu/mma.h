@@ -31,17 +31,15 @@ HALFOPS_DEVICE void Prefetch([[maybe_unused]] const void* from, [[maybe_unused]]
 }
 
 // Starts to copy 8 or 16 aligned bytes from global to shared memory, which AwaitCopies in the same
-// thread completes. It reads only the first `valid` of them, and writes zeros for the rest.
-// Only copies of 16 bytes can bypass L1.
+// thread completes. Only copies of 16 bytes can bypass L1.
 template <int kBytes, bool kCached>
-HALFOPS_DEVICE void StartCopy(void* to, const void* from, int valid = kBytes) {
+HALFOPS_DEVICE void StartCopy(void* to, const void* from) {
   if constexpr (kBytes == 16 && !kCached) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-                 "l"(from), "r"(valid)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(SharedAddress(to)), "l"(from)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(SharedAddress(to)),
-                 "l"(from), "r"(valid), "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(SharedAddress(to)), "l"(from),
+                 "n"(kBytes)
                  : "memory");
   }
 }

@@ -22,12 +22,11 @@ inline void Prefetch(const void* from, uint32_t bytes, host::Site site = {}) {
 }
 
 template <int kBytes, bool kCached>
-void StartCopy(void* to, const void* from, int valid = kBytes, host::Site site = {}) {
+void StartCopy(void* to, const void* from, host::Site site = {}) {
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) {
     host::Fail("StartCopy takes aligned addresses", site);
   }
-  std::fill_n(static_cast<uint16_t*>(to), kBytes / 2, 0);
-  std::copy_n(static_cast<const uint16_t*>(from), valid / 2, static_cast<uint16_t*>(to));
+  std::copy_n(static_cast<const uint16_t*>(from), kBytes / 2, static_cast<uint16_t*>(to));
 }
 inline void AwaitCopies() {}
 
