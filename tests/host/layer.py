@@ -118,11 +118,11 @@ class Wrapper:
 class Layer(Wrapper):
     """The loaded kernels. Make it before importing jax_halfops."""
 
-    def __init__(self, vendor, sanitizer, **settings):
+    def __init__(self, vendor, sanitizer, multiprocessors=4, **settings):
         self.vendor, self.sanitizer = vendor, sanitizer
         self.path = build(vendor, sanitizer)
         super().__init__(ctypes.CDLL(str(self.path)))
-        self._set(shared_bytes=VENDORS[vendor][1], **settings)
+        self._set(shared_bytes=VENDORS[vendor][1], multiprocessors=multiprocessors, **settings)
         for stages in install(self.path).handlers.values():
             stages["execute"] = self.wrap(stages["execute"])
 

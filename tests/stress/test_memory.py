@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_halfops as ho
 from stress import cases
@@ -43,39 +42,26 @@ def usage():
     return np.array([jax.devices()[0].memory_stats()["bytes_in_use"], device_bytes(), heap_bytes()])
 
 
-def growth(function, inputs, runs):
-    """Of XLA's pool, the device and the host's heap, once as many runs have filled every cache."""
-    program = jax.jit(function, compiler_options=cases.NO_GRAPHS).lower(*inputs).compile()
-    for _ in range(2):
-        before = usage()
-        for _ in range(runs):
-            jax.block_until_ready(program(*inputs))
-        grown = usage() - before
-        print(f"\n  {runs} runs took {grown} more bytes", end="")
-    return grown
-
-
 def test_100_000_calls_leak_nothing(harness):
     each = cases.one_of_each()
     inputs = jax.device_put([case.draw(np.random.default_rng(0)) for case in each])
+    every_op = jax.jit(
+        lambda inputs: [case.function(*x) for case, x in zip(each, inputs, strict=True)],
+        compiler_options=cases.NO_GRAPHS,
+    )
+    program, calls = every_op.lower(inputs).compile(), harness.variable("calls")
 
-    def every_op(*inputs):
-        return [case.function(*x) for case, x in zip(each, inputs, strict=True)]
-
-    calls = harness.variable("calls")
-    calls.value = 0
-    results = jax.block_until_ready(jax.jit(every_op, compiler_options=cases.NO_GRAPHS)(*inputs))
-    runs, calls.value = -(-CALLS // calls.value), 0
-    pool, device, heap = growth(every_op, inputs, runs)
-    assert calls.value >= 2 * CALLS
+    # The first pass is a warm-up: under any program, JAX's heap grows for thousands of runs.
+    for _ in range(2):
+        before, calls.value, runs = usage(), 0, 0
+        while calls.value < CALLS:
+            jax.block_until_ready(program(inputs))
+            runs += 1
+    pool, device, heap = usage() - before
+    print(f"growth in bytes: XLA's pool {pool}, the device {device}, the host's heap {heap}")
     assert pool <= 0
     assert device <= 0
-
-    # What JAX itself keeps, when it runs a program with the same results as often, is not ours.
-    stock = growth(lambda *results: jax.tree.map(lax.neg, results), results, runs)[2]
-    if heap - max(stock, 0) >= runs * SMALLEST_BLOCK:  # One handler lost that much in each call.
-        heaps = {c.name: growth(c.function, x, 500)[2] for c, x in zip(each, inputs, strict=True)}
-        pytest.fail(f"the heap grew by {heap} bytes, and by {stock} with no call of ours: {heaps}")
+    assert heap < runs * SMALLEST_BLOCK  # Any one handler would lose that, with a block a call.
 
 
 def test_calls_work_after_running_out_of_memory():
