@@ -47,7 +47,11 @@ def _prepare(shape: Shape, with_xla: bool) -> _Point:
     lowered["twin"] = native.lower(*widen(*inputs))
     calls = {name: each.compile() for name, each in lowered.items()}
     for name in calls.keys() & paths.keys():
-        case.check(calls[name](*inputs), *inputs)
+        try:
+            case.check(calls[name](*inputs), *inputs)
+        except AssertionError as error:
+            error.add_note(f"{shape.name}: wrong result from {name}, by the {paths[name]} path")
+            raise
     return _Point(case, paths, dict(calls), widen)
 
 

@@ -19,9 +19,13 @@ _LONG_SUM = 2048  # From this k on, XLA may split a product and add the parts in
 _SYMBOLIC_SIZE = 1 << 16  # What a size counts as in a program that is exported for any.
 
 
-def rounds_last(k: Any, has_c: bool, spec: Spec) -> bool:
-    """Whether XLA's product may have the result's type and still be rounded only once."""
-    return spec.alpha == 1 and not has_c and _estimate(k) < _LONG_SUM
+def rounds_last(sizes: tuple[Any, Any, Any], has_c: bool, spec: Spec) -> bool:
+    """Whether XLA's product may have the result's type and still be rounded only once.
+
+    With a vector, XLA on a GPU rounds every term to that type before it sums them.
+    """
+    m, n, k = map(_estimate, sizes)
+    return spec.alpha == 1 and not has_c and min(m, n) > 1 and k < _LONG_SUM
 
 
 def padded_sizes(sizes: tuple[int, int, int], itemsize: int, spec: Spec) -> tuple[int, int, int]:
@@ -157,7 +161,8 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
         return p.flops < max(1.5e10, 4e8 * _copies_us(p))
     if path == "blas":
         # XLA times several kernels where BLAS guesses, but may need a float32 result to round once.
-        return not p.is_aligned or (rounds_last(p.k, p.has_c, p.spec) and p.flops < 6e10)
+        plain = rounds_last((p.m, p.n, p.k), p.has_c, p.spec)
+        return not p.is_aligned or (plain and p.flops < 6e10)
     return False
 
 

@@ -130,6 +130,13 @@ def test_long_sums_lose_nothing_to_half_precision(dot, dtype, k):
     assert_rounded_once(dot(a, b), a, b)
 
 
+@pytest.mark.parametrize(("m", "n"), [(200, 1), (1, 200)])
+def test_the_terms_of_a_vector_product_are_not_rounded(dot, m, n):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((3, *sides)).astype(F16) for sides in [(m, 192), (192, n)])
+    assert_rounded_once(dot(a, b), a, b)
+
+
 def test_half_sums_of_a_vector_stay_close(dot):
     rng = np.random.default_rng(0)
     a, b = rng.random((1, 512)).astype(F16), rng.random((128, 512)).astype(F16)
