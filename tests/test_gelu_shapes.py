@@ -88,7 +88,7 @@ def test_large_inputs_are_right_throughout(batch, rows, n):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "extras",
-    [{"bias": (75,)}, {"gate": (131, 75)}, {"bias": (75,), "gate": (131, 75)}],
+    [{}, {"bias": (75,)}, {"gate": (131, 75)}, {"bias": (75,), "gate": (131, 75)}],
     ids="+".join,
 )
 def test_every_variant_is_right(extras, dtype, approximate, implementation):
