@@ -18,9 +18,11 @@
 #define HALFOPS_RESIDENT_THREADS 1536
 #endif
 // A kernel's largest block, and the blocks that must fit a multiprocessor's registers at once, as
-// far as it holds their threads.
-#define HALFOPS_KERNEL(threads, blocks) \
-  __global__ __launch_bounds__(threads, std::min<int>(blocks, HALFOPS_RESIDENT_THREADS / (threads)))
+// far as it holds their threads. nvcc cannot evaluate std::min's reference to a temporary here.
+#define HALFOPS_KERNEL(threads, blocks)                                                  \
+  __global__ __launch_bounds__(threads, (threads) * (blocks) <= HALFOPS_RESIDENT_THREADS \
+                                            ? (blocks)                                   \
+                                            : HALFOPS_RESIDENT_THREADS / (threads))
 
 namespace halfops::gpu {
 
