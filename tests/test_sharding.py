@@ -175,7 +175,9 @@ class Checks:
         (sharded,) = put(mesh, [x], [P(AXES)])
         shape = jax.export.symbolic_shape(f"{rows}, 64")
         struct = jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharded.sharding)
-        exported = jax.export.export(jax.jit(ours), disabled_checks=ho.export_checks())(struct)
+        exported = jax.export.export(
+            jax.jit(ours), platforms=["cpu"], disabled_checks=ho.export_checks()
+        )(struct)
         with jax.set_mesh(mesh):
             loaded = jax.jit(jax.export.deserialize(exported.serialize()).call)
             compiled = loaded.lower(sharded).compile()
