@@ -72,9 +72,10 @@ def _mlp_case(name: str, tokens: int, width: int, dtype: np.dtype) -> Case:
         return jax.vjp(mlp, *inputs[:-1])[1](inputs[-1])
 
     def in_torch(torch: Any, x: Any, w: Any, bias: Any, v: Any, cotangent: Any) -> Any:
-        x, w, bias = leaves = [each.detach().requires_grad_() for each in (x, w, bias)]
-        hidden = torch.nn.functional.gelu(torch.addmm(bias, x, w), approximate="tanh")
-        return torch.autograd.grad(hidden, leaves, cotangent @ v.T), hidden.detach().T @ cotangent
+        z = torch.addmm(bias, x, w)
+        hidden = torch.nn.functional.gelu(z, approximate="tanh")
+        dz = torch.ops.aten.gelu_backward(cotangent @ v.T, z, approximate="tanh")
+        return dz @ w.T, x.T @ dz, dz.sum(0), hidden.T @ cotangent
 
     return Case(
         name,

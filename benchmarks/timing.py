@@ -1,6 +1,7 @@
 """Times a call as the sum of its kernels' durations, which CUPTI reports."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -49,11 +50,15 @@ def input_sets(make: Callable[[jax.Array], Sequence[jax.Array]]) -> InputSets:
 
 def time_blocking(call: Callable[..., Any], sets: InputSets) -> Timing:
     """The median over calls of a function that returns once its kernels have finished."""
-    measure = profiler.Cupti(finalize=False).measure
-    _, calls = measure(_Rotation(call, sets), aggregate=False, iterations=CALLS)()
+    rotation = _Rotation(call, sets)
+    measure = functools.partial(profiler.Cupti(finalize=False).measure, rotation, aggregate=False)
+    try:
+        _, calls = measure(iterations=CALLS)()
+    except RuntimeError:  # The profiler cannot tell calls apart whose kernels change their order.
+        calls = [measure()()[1] for _ in range(CALLS)]
     if calls is None:
         return Timing(0.0, [])
-    launches = zip(*calls, strict=True)
+    launches = zip(*calls, strict=False)
     return Timing(
         us=1e3 * statistics.median(sum(ms for _, ms in call) for call in calls),
         kernels=[(each[0][0], 1e3 * statistics.median(ms for _, ms in each)) for each in launches],
