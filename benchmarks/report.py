@@ -1,0 +1,157 @@
+"""Rewrites the manual's tables and chart from the committed results. The chart needs Matplotlib."""
+
+import collections
+import json
+import re
+import statistics
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+RESULTS = ROOT / "benchmarks" / "results"
+OPS = {"top_k": "top_k", "gelu": "fast_gelu", "dot": "batched_dot", "dense": "dense"}
+
+Result = dict[str, Any]
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
+
+
+def ours(result: Result) -> float:
+    """What a caller gets, where `implementation=None` was timed too."""
+    return result["us"].get("default", result["us"]["native"])
+
+
+def speedup(result: Result) -> float:
+    return result["us"]["jax"] / ours(result)
+
+
+def headline(op: str) -> list[Result]:
+    return [x for x in load("kernels")["results"] if (x["op"], x["suite"]) == (op, "bars")]
+
+
+def _is_slower(us: float, other_us: float) -> bool:
+    return us > max(1.05 * other_us, other_us + 0.5)
+
+
+def _us(time: float | None) -> str:
+    return "" if time is None else f"{time:,.1f}" if time < 100 else f"{time:,.0f}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
+
+
+def _table(*columns: str, rows: Iterable[Iterable[Any]]) -> str:
+    lines = [columns, ["---", *["---:"] * (len(columns) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def _spread(results: list[Result]) -> list[str]:
+    each = list(map(speedup, results))
+    return [str(len(each)), *map(_times, (min(each), statistics.geometric_mean(each), max(each)))]
+
+
+def _cases(results: list[Result]) -> str:
+    def row(result: Result) -> Iterator[Any]:
+        us = result["us"]
+        yield result["case"]
+        yield from map(_us, (result["floor_us"] or None, result["bar_us"], us["native"]))
+        yield len(result["launches_us"])
+        yield from (_us(us.get(peer)) for peer in peers)
+        yield _times(speedup(result))
+
+    timed = dict.fromkeys(name for result in results for name in result["us"])
+    peers = [name for name in timed if name != "native"]
+    columns = ["Case", "Floor", "Bar", "native", "Launches", *peers, "Speed-up"]
+    return _table(*columns, rows=map(row, results))
+
+
+def _sweeps(results: list[Result]) -> str:
+    suites = collections.defaultdict(list)
+    for result in results:
+        if result["suite"] != "bars" and "jax" in result["us"]:
+            suites[f"{OPS[result['op']]}, `{result['suite']}`"].append(result)
+    rows = ([name, *_spread(each)] for name, each in suites.items())
+    return _table("Suite", "Cases", "Least", "Geometric mean", "Most", rows=rows)
+
+
+def _variations(results: list[Result]) -> str:
+    native = {result["case"]: result["us"]["native"] for result in results}
+    ratios = collections.defaultdict(list)
+    for result in results:
+        if "varies" in result:
+            what, plain = result["varies"]
+            ratios[what].append(result["us"]["native"] / native[plain])
+    rows = (
+        [what, len(each), f"{statistics.median(each):.2f}", f"{max(each):.2f}"]
+        for what, each in ratios.items()
+    )
+    return _table("Variation", "Cases", "Median", "Worst", rows=rows)
+
+
+def _losses(results: list[Result]) -> str:
+    def rows() -> Iterator[list[str]]:
+        for result in results:
+            us = dict(result["us"])
+            native, default = us.pop("native"), us.pop("default", None)
+            ahead = [f"{name} {_us(time)}" for name, time in us.items() if _is_slower(native, time)]
+            if result["bar_us"] and native > result["bar_us"]:
+                ahead.append(f"bar {_us(result['bar_us'])}")
+            if ahead:
+                yield [result["case"], _us(native), _us(default), ", ".join(ahead)]
+
+    return _table("Case", "native", "default", "Ahead of native", rows=rows())
+
+
+def _programs() -> str:
+    rows = (
+        [
+            x["case"],
+            _us(x["us"]["ours"]),
+            _us(x["us"]["jax"]),
+            _times(x["us"]["jax"] / x["us"]["ours"]),
+        ]
+        for x in load("wall_clock")["results"]
+    )
+    return _table("Program", "With jax_halfops", "Stock JAX", "Speed-up", rows=rows)
+
+
+def _sections() -> dict[str, str]:
+    report = load("kernels")
+    summary = ([f"`{name}`", *_spread(headline(op))] for op, name in OPS.items())
+    return {
+        "machine": (
+            "Measured on {date} on one {device}, which copies {copy_tb_per_s} TB/s, with "
+            "jax_halfops {jax_halfops}, jax {jax} and PyTorch {torch}."
+        ).format(**report["environment"]),
+        "summary": _table("Op", "Cases", "Least", "Geometric mean", "Most", rows=summary),
+        **{op: _cases(headline(op)) for op in OPS},
+        "sweeps": _sweeps(report["results"]),
+        "variations": _variations(report["results"]),
+        "losses": _losses(report["results"]),
+        "programs": _programs(),
+    }
+
+
+def refreshed(page: Path) -> str:
+    """The page, with what lies between each `<!-- name -->` and `<!-- end -->` made anew."""
+    sections = _sections()
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n\n{sections[match[1]]}\n\n<!-- end -->",
+        page.read_text("utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    from benchmarks import chart
+
+    for each in PAGES:
+        each.write_text(refreshed(each), "utf-8")
+    speedups = {name: list(map(speedup, headline(op))) for op, name in OPS.items()}
+    chart.draw(speedups, load("kernels")["environment"]["device"], ROOT / "docs" / "speedups.svg")
