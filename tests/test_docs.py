@@ -1,0 +1,60 @@
+"""The README and the manual: their code runs, their links work, and their tables are current."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def python_blocks(name):
+    text = PAGES[name].read_text("utf-8")
+    return [code for language, code in FENCED.findall(text) if language == "python"]
+
+
+def prose(path):
+    return FENCED.sub("", path.read_text("utf-8"))
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)$", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if python_blocks(name)])
+def test_a_page_runs_from_top_to_bottom(name, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(python_blocks(name)), "utf-8")
+    environment = dict(os.environ)
+    if "JAX_NUM_CPU_DEVICES=8" in prose(PAGES[name]):
+        environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    command = [sys.executable, "-W", "error::DeprecationWarning", script]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    page = PAGES[name]
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\(docs/(\w+\.md)", prose(PAGES["README.md"])))
+    assert listed == PAGES.keys() - {"README.md"}
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_those_of_the_committed_results(page):
+    assert report.refreshed(page) == page.read_text("utf-8"), "run python -m benchmarks.report"
