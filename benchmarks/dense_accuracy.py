@@ -5,12 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_halfops as ho
+from tests import gelu_oracle as oracle
 
 _SIDE = 128  # Of a product large enough for BLAS.
-
-
-def _exact(x: np.ndarray) -> np.ndarray:
-    return x / (1 + np.exp(-2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
 def _through_dense(inputs: np.ndarray) -> jax.Array:
@@ -20,10 +17,10 @@ def _through_dense(inputs: np.ndarray) -> jax.Array:
 
 
 def _row(inputs: np.ndarray, results: jax.Array) -> list[str]:
-    x, y = (np.asarray(each).astype(np.float64) for each in (inputs, results))
-    exact, info = _exact(x), jnp.finfo(inputs.dtype)
+    x, y = oracle.wide(inputs), oracle.wide(results)
+    exact = oracle.value(x)
     error = np.where(np.isfinite(x) & np.isfinite(y), abs(y - exact), 0)
-    ulp = float(info.eps) * 2 ** np.floor(np.log2(np.maximum(abs(exact), float(info.tiny))))
+    ulp = oracle.ulp(exact, inputs.dtype)
     ulps = [(error / ulp)[np.isfinite(x) & (x > low) & (abs(x) > 1e-29)].max() for low in (0, -4)]
     lost = x[np.isfinite(x) & ~np.isfinite(y)]
     return [
