@@ -34,6 +34,30 @@ def array(op: str, name: str, value: Any) -> jax.Array:
         raise TypeError(f"{problem} ({error})") from error
 
 
+def with_rank(x: jax.Array, rank: int) -> jax.Array:
+    return x.reshape((1,) * (rank - x.ndim) + x.shape)
+
+
+def estimate(size: Any) -> int:
+    """A size to choose a kernel by. A symbolic one counts as large."""
+    return 1 << 16 if jax.export.is_symbolic_dim(size) else size
+
+
+def check_numeric(op: str, *operands: jax.Array) -> None:
+    for x in operands:
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            raise TypeError(f"{op}: operands must hold numbers, got {describe(x)}")
+
+
+def promoted(op: str, *operands: jax.Array) -> np.dtype:
+    check_numeric(op, *operands)
+    try:
+        return jnp.result_type(*operands)
+    except ValueError as error:
+        got = " and ".join(map(describe, operands))
+        raise TypeError(f"{op}: JAX does not promote {got}; cast them to one dtype") from error
+
+
 def _reject_traced(op: str, name: str, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(

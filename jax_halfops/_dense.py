@@ -8,17 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_halfops import (
-    _arguments,
-    _dot_native,
-    _dot_paths,
-    _dot_primitive,
-    _dot_types,
-    _primitive,
-    _sharding,
-)
-from jax_halfops._arguments import Implementation, describe
-from jax_halfops._dot import Options, check_addend, scaled_product, with_rank
+from jax_halfops import _arguments, _dot_native, _dot_paths, _dot_primitive, _primitive, _sharding
+from jax_halfops._arguments import Implementation, describe, with_rank
+from jax_halfops._dot import Options, check_addend, scaled_product
 from jax_halfops._dot_layout import Spec
 from jax_halfops._gelu import fast_gelu
 from jax_halfops._sharded_rules import jvp_through
@@ -82,7 +74,7 @@ def _dense(
             + "; batched_dot takes a stack of weights" * (w.ndim > 2)
         )
     if bias is not None and bias.dtype != bool and options.preferred_element_type is None:
-        options = options._replace(preferred_element_type=_dot_types.promoted(_OP, x, w, bias))
+        options = options._replace(preferred_element_type=_arguments.promoted(_OP, x, w, bias))
     common, spec, implementation = options.resolve(x, w)
     if gelu and not jnp.issubdtype(spec.dtype, jnp.floating):
         raise TypeError(

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_halfops import _arguments, _dot_types, _sharding
-from jax_halfops._arguments import Implementation, describe
+from jax_halfops._arguments import Implementation, describe, with_rank
 from jax_halfops._dot_layout import Spec
 from jax_halfops._dot_primitive import dot, widened
 
@@ -37,7 +37,7 @@ class Options(NamedTuple):
 
     def resolve(self, a: jax.Array, b: jax.Array) -> tuple[np.dtype, Spec, Implementation]:
         """The operands' common dtype, the spec of their plain product, and who computes it."""
-        common = _dot_types.promoted(self.op, a, b)
+        common = _arguments.promoted(self.op, a, b)
         result = _dot_types.result_dtype(self.op, common, self.preferred_element_type)
         spec = Spec(
             result,
@@ -133,12 +133,8 @@ def _as_matrices(a: jax.Array, b: jax.Array, spec: Spec) -> tuple[jax.Array, jax
     return a, b
 
 
-def with_rank(x: jax.Array, rank: int) -> jax.Array:
-    return x.reshape((1,) * (rank - x.ndim) + x.shape)
-
-
 def check_addend(op: str, name: str, x: jax.Array, result: jax.ShapeDtypeStruct) -> None:
-    _dot_types.check_numeric(op, x)
+    _arguments.check_numeric(op, x)
     if x.dtype == bool and result.dtype != bool:
         raise TypeError(
             f"{op}: {name} is {describe(x)}; pass options by keyword, or cast {name} to a number"

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 
 from jax_halfops import _dot_types, _native
+from jax_halfops._arguments import estimate
 from jax_halfops._dot_layout import Spec
 
 SMALL_TARGET = "jax_halfops_small_dot_v1"
@@ -16,7 +17,6 @@ _ALIGNMENT = 16  # BLAS's fast kernels need rows that are multiples of this many
 _PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
 _SHARED_BYTES = 99 << 10  # The least that a block may have on any supported NVIDIA GPU.
 _LONG_SUM = 2048  # From this k on, XLA may split a product and add the parts in its result's type.
-_SYMBOLIC_SIZE = 1 << 16  # What a size counts as in a program that is exported for any.
 
 
 def rounds_last(sizes: tuple[Any, Any, Any], has_c: bool, spec: Spec) -> bool:
@@ -24,7 +24,7 @@ def rounds_last(sizes: tuple[Any, Any, Any], has_c: bool, spec: Spec) -> bool:
 
     With a vector, XLA on a GPU rounds every term to that type before it sums them.
     """
-    m, n, k = map(_estimate, sizes)
+    m, n, k = map(estimate, sizes)
     return spec.alpha == 1 and not has_c and min(m, n) > 1 and k < _LONG_SUM
 
 
@@ -60,8 +60,8 @@ class Problem(NamedTuple):
         can_stagger = (a.shape[0], b.shape[0], m % STAGGER_PERIOD) == (1, 1, 0) and not (
             c or spec.transpose_a or any(map(jax.export.is_symbolic_dim, (n, k)))
         )
-        batches = _estimate(a.shape[0]), _estimate(b.shape[0])
-        m, n, k = map(_estimate, (m, n, k))
+        batches = estimate(a.shape[0]), estimate(b.shape[0])
+        m, n, k = map(estimate, (m, n, k))
         return cls(batches, m, n, k, a.dtype.itemsize, spec, bool(c), can_stagger)
 
     @property
@@ -99,10 +99,6 @@ class Problem(NamedTuple):
         """Bounds a matrix of b with 16 rows of a and of the result, as small_plan.cc pads them."""
         staged = 16 * self.n * self.spec.dtype.itemsize
         return 2 * (self.k + 24) * (self.n + 48) + staged + 256 <= _SHARED_BYTES
-
-
-def _estimate(size: Any) -> int:
-    return _SYMBOLIC_SIZE if jax.export.is_symbolic_dim(size) else size
 
 
 def _copies_us(p: Problem) -> float:

@@ -42,21 +42,6 @@ def optional_dtype(op: str, name: str, value: Any) -> np.dtype | None:
     return None if value is None else _arguments.dtype(op, name, value)
 
 
-def check_numeric(op: str, *operands: jax.Array) -> None:
-    for x in operands:
-        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
-            raise TypeError(f"{op}: operands must hold numbers, got {_arguments.describe(x)}")
-
-
-def promoted(op: str, *operands: jax.Array) -> np.dtype:
-    check_numeric(op, *operands)
-    try:
-        return jnp.result_type(*operands)
-    except ValueError as error:
-        got = " and ".join(map(_arguments.describe, operands))
-        raise TypeError(f"{op}: JAX does not promote {got}; cast them to one dtype") from error
-
-
 def result_dtype(op: str, operands: np.dtype, preferred: np.dtype | None) -> np.dtype:
     if preferred is None:
         return operands

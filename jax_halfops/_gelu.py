@@ -44,10 +44,6 @@ def fast_gelu(
     )
 
 
-def _describe(inputs: dict[str, jax.Array]) -> str:
-    return " and ".join(f"{name} {_arguments.describe(x)}" for name, x in inputs.items())
-
-
 def _result_dtype(inputs: dict[str, jax.Array]) -> np.dtype:
     if "bias" in inputs and inputs["bias"].dtype == bool:
         raise TypeError(
@@ -55,14 +51,9 @@ def _result_dtype(inputs: dict[str, jax.Array]) -> np.dtype:
             "approximate=True or approximate=False"
         )
     for name, x in inputs.items():
-        if jnp.issubdtype(x.dtype, jax.dtypes.extended) or jnp.iscomplexobj(x):
+        if jnp.issubdtype(x.dtype, jnp.complexfloating):
             raise TypeError(f"{_OP}: {name} must hold real numbers, got {_arguments.describe(x)}")
-    try:
-        dtype = jnp.result_type(*inputs.values())
-    except ValueError as error:
-        raise TypeError(
-            f"{_OP}: JAX does not promote {_describe(inputs)}; cast them to one dtype"
-        ) from error
+    dtype = _arguments.promoted(_OP, *inputs.values())
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
 
 
@@ -70,9 +61,9 @@ def _result_shape(inputs: dict[str, jax.Array]) -> tuple[int, ...]:
     try:
         return jnp.broadcast_shapes(*(x.shape for x in inputs.values()))
     except ValueError:
+        got = " and ".join(f"{name} {_arguments.describe(x)}" for name, x in inputs.items())
         raise ValueError(
-            f"{_OP}: {_describe(inputs)} do not broadcast; counted from the last axis, sizes must "
-            "be equal or 1"
+            f"{_OP}: {got} do not broadcast; counted from the last axis, sizes must be equal or 1"
         ) from None
 
 
@@ -93,7 +84,7 @@ def _fast_gelu(
     ):
         implementation = "xla"
     operands = [
-        (a if a.dtype == dtype else a.astype(dtype)).reshape((1,) * (len(shape) - a.ndim) + a.shape)
+        _arguments.with_rank(a if a.dtype == dtype else a.astype(dtype), len(shape))
         for a in inputs.values()
     ]
     return gelu_p.bind(

@@ -14,6 +14,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
+from jax_halfops._arguments import estimate
 from jax_halfops._gelu_xla import Names, sum_to
 
 Shape = tuple[Any, ...]  # Sizes may be symbolic.
@@ -33,18 +34,13 @@ class _Layout(NamedTuple):
     n: Any
 
 
-def _size(shape: Shape) -> float:
-    """A symbolic size counts as large."""
-    return math.prod(math.inf if jax.export.is_symbolic_dim(size) else size for size in shape)
-
-
 def _layout(operands: Sequence[jax.Array], names: Names) -> _Layout:
     shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     bias = operands[1].shape if "bias" in names else shape
     groups = itertools.groupby(range(len(shape)), lambda axis: bias[axis] == 1)
     runs = [list(axes) for broadcast, axes in groups if broadcast]
     spans = [(0, 0), *((run[0], run[-1] + 1) for run in runs)]
-    start, stop = max(spans, key=lambda span: _size(shape[slice(*span)]))
+    start, stop = max(spans, key=lambda span: math.prod(map(estimate, shape[slice(*span)])))
     before, rows, after = shape[:start], shape[start:stop], shape[stop:]
     return _Layout(shape, before + (1,) * len(rows) + after, *map(math.prod, (before, rows, after)))
 
@@ -56,7 +52,7 @@ def is_worthwhile(operands: Sequence[jax.Array], names: Names) -> bool:
         if name != "bias" and x.shape != layout.shape:
             return False
     repeats = "bias" in names and operands[1].shape != layout.bias_shape
-    return not repeats or _size((layout.rows,)) >= _FEWEST_ROWS_TO_REPEAT
+    return not repeats or estimate(layout.rows) >= _FEWEST_ROWS_TO_REPEAT
 
 
 def _call(

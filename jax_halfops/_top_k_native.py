@@ -11,6 +11,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_halfops import _top_k_parts, _top_k_xla
+from jax_halfops._arguments import estimate
 
 _TARGET = "jax_halfops_top_k_v1"
 
@@ -23,13 +24,7 @@ _ELEMENTS_PER_CANDIDATE = 128
 _SORTED_WHOLE = 2**20
 
 
-def _row_count(operand: Any) -> float:
-    """A symbolic number of rows counts as very many."""
-    rows = math.prod(operand.shape[:-1])
-    return math.inf if jax.export.is_symbolic_dim(rows) else rows
-
-
-def scratch_bytes(rows: float, n: int, k: int, dtype: np.dtype) -> int:
+def scratch_bytes(rows: int, n: int, k: int, dtype: np.dtype) -> int:
     """Scratch for each row, which is enough on any device and for any share of the rows.
 
     Exported programs freeze it, so it leaves the kernels room to change: a fifth of the row for
@@ -46,7 +41,7 @@ def scratch_bytes(rows: float, n: int, k: int, dtype: np.dtype) -> int:
 def _results(operand: Any, k: int) -> list[tuple[tuple[Any, ...], Any]]:
     """The shapes and dtypes of the values, the indices and the scratch."""
     *rows, n = operand.shape
-    scratch = scratch_bytes(_row_count(operand), n, k, operand.dtype)
+    scratch = scratch_bytes(estimate(math.prod(rows)), n, k, operand.dtype)
     lasts = [(k, operand.dtype), (k, np.int32), (scratch, np.uint8)]
     return [((*rows, size), jnp.dtype(dtype)) for size, dtype in lasts]
 
@@ -58,8 +53,8 @@ def top_k(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> lis
 
 def fastest(operand: jax.Array, *lengths: jax.Array, k: int, largest: bool) -> list[jax.Array]:
     """For much of one very long row, XLA's radix sort makes fewer passes than our merges do."""
-    n = operand.shape[-1]
-    if _row_count(operand) == 1 and not lengths and n > _SORTED_WHOLE and k > n // 3:
+    *rows, n = operand.shape
+    if math.prod(rows) == 1 and not lengths and n > _SORTED_WHOLE and k > n // 3:
         return _top_k_xla.by_sorting(operand, k=k, largest=largest)
     return top_k(operand, *lengths, k=k, largest=largest)
 

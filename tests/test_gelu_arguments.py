@@ -67,7 +67,7 @@ def test_other_dtypes_go_through_xla():
         (lambda: ho.fast_gelu(X, gate=X.T), ValueError, r"gate float16\[8,4\] do not broadcast"),
         (lambda: ho.fast_gelu(X, X.astype("float32")), TypeError, "cast them to one dtype"),
         (lambda: ho.fast_gelu(1j), TypeError, "x must hold real numbers"),
-        (lambda: ho.fast_gelu(jax.random.key(0)), TypeError, "x must hold real numbers"),
+        (lambda: ho.fast_gelu(jax.random.key(0)), TypeError, "must hold numbers"),
         (lambda: ho.fast_gelu(X, approximate="none"), TypeError, "approximate must be True or"),
         (lambda: jax.jit(ho.fast_gelu)(X, approximate=True), TypeError, "static_argnames"),
         (lambda: ho.fast_gelu(X, implementation="cuda"), ValueError, "'native' or 'xla'"),
