@@ -7,6 +7,7 @@
 
 #include "dot/launch.h"
 #include "dot/small_tile.h"
+#include "gpu/warp.h"
 
 namespace halfops::dot {
 namespace {
@@ -27,7 +28,7 @@ void SmallKernel(SmallPlan p) {
   char* shared = gpu::PinnedSharedMemory();
   StartLoading(p.a, a, shared);
   StartLoading(p.b, b, shared);
-  const int warp = Warp();
+  const int warp = gpu::WarpIndex();
   if (warp == Warps() - 1 && panel == 0 && group - p.first_prefetcher < p.prefetchers &&
       Lane() == 0) {
     PrefetchGroup(p.a, a.first, p.lead);

@@ -15,10 +15,6 @@ HALFOPS_DEVICE int Divide(int dividend, Divisor divisor) {
 }
 
 HALFOPS_DEVICE int Lane() { return gpu::ThreadIndex() & (gpu::kLanes - 1); }
-// The shuffle tells the compiler that branches on it are uniform.
-HALFOPS_DEVICE int Warp() {
-  return gpu::Shuffle(static_cast<uint32_t>(gpu::ThreadIndex()) / gpu::kLanes, 0);
-}
 HALFOPS_DEVICE int Warps() { return static_cast<uint32_t>(gpu::ThreadCount()) / gpu::kLanes; }
 
 template <typename T>

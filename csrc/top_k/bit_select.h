@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "gpu/vendor.h"
+#include "gpu/warp.h"
 #include "top_k/compact.h"
 #include "top_k/keys.h"
 #include "top_k/launchers.h"
@@ -160,7 +161,7 @@ template <int kWords, Source kSource, typename Bits>
 HALFOPS_DEVICE void SelectBest(const Row<Bits>& row, const Window& window, uint32_t count,
                                uint32_t flip, SelectSlots& slots, uint32_t* list) {
   const auto warps = static_cast<int>(CeilDiv(window.end, kWords * kWordKeys * gpu::kLanes));
-  if (warps <= 1 && WarpIndex() > 0) return;
+  if (warps <= 1 && gpu::WarpIndex() > 0) return;
 
   Search<kWords> search = {};
   search.wanted = count;

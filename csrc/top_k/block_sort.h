@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gpu/vendor.h"
+#include "gpu/warp.h"
 #include "top_k/keys.h"
 #include "top_k/launchers.h"
 #include "top_k/network.h"
@@ -72,7 +73,7 @@ template <int kEach, typename T, typename Fetch>
 HALFOPS_DEVICE void SortInBlock(int size, Fetch ranked, T* sorted) {
   const int thread = gpu::ThreadIndex();
   const int threads = size / kEach;
-  const bool busy = WarpIndex() * gpu::kLanes < Max(threads, 1);
+  const bool busy = gpu::WarpIndex() * gpu::kLanes < Max(threads, 1);
   T x[kEach] = {};
   if (busy) {
 #pragma unroll

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "gpu/vendor.h"
+#include "gpu/warp.h"
 #include "top_k/bit_select.h"
 #include "top_k/block_sort.h"
 #include "top_k/keys.h"
@@ -42,7 +43,7 @@ void DescentKernel(Arguments arguments) {
   const Bits* maxima = Scratch<Bits>(problem, index);
   if (kHasMaxima && descent.streams) {
     const uint32_t stride = threads / gpu::kLanes * kStrip<Bits>;
-    for (uint32_t first = WarpIndex() * kStrip<Bits>; first < row.end; first += stride) {
+    for (uint32_t first = gpu::WarpIndex() * kStrip<Bits>; first < row.end; first += stride) {
       ReduceStrip<Source::kGlobal>(row, first, pyramid.shift, problem.flip,
                                    reinterpret_cast<Bits*>(area));
     }

@@ -22,9 +22,6 @@ HALFOPS_DEVICE T Min(T a, T b) {
   return a < b ? a : b;
 }
 
-// Through a shuffle, from which the compiler learns that branches on it keep the warp together.
-HALFOPS_DEVICE int WarpIndex() { return gpu::Shuffle(gpu::ThreadIndex() / gpu::kLanes, 0); }
-
 // What turns a word of floats into keys: every bit of a negative one, the sign of a positive one.
 template <typename Bits>
 HALFOPS_DEVICE uint32_t KeyMask(uint32_t word) {

@@ -2,6 +2,7 @@
 #include <cstdint>
 
 #include "gpu/vendor.h"
+#include "gpu/warp.h"
 #include "top_k/launchers.h"
 #include "top_k/maxima.h"
 #include "top_k/row.h"
@@ -24,7 +25,7 @@ HALFOPS_KERNEL(kThreads, 8)
 void MaximaKernel(Arguments arguments) {
   const auto& [problem, pyramid, source_level, row_blocks] = arguments;
   const uint32_t row = gpu::BlockIndex() / row_blocks;
-  const uint32_t strip = (gpu::BlockIndex() % row_blocks * kWarps) + WarpIndex();
+  const uint32_t strip = (gpu::BlockIndex() % row_blocks * kWarps) + gpu::WarpIndex();
   Bits* maxima = Scratch<Bits>(problem, row);
   const Row<Bits> source = Level(InputRow<Bits>(problem, row), maxima, pyramid, source_level);
   if (strip * kStrip<Bits> >= source.end) return;

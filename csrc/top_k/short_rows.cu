@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gpu/vendor.h"
+#include "gpu/warp.h"
 #include "top_k/keys.h"
 #include "top_k/launchers.h"
 #include "top_k/network.h"
@@ -74,7 +75,7 @@ HALFOPS_DEVICE void MergeWarps(T (&best)[kKept], T* shared) {
     if (thread % gpu::kLanes == 0) shared[(thread / gpu::kLanes * kKept) + i] = best[i];
   }
   gpu::SyncBlock();
-  if (WarpIndex() > 0) return;
+  if (gpu::WarpIndex() > 0) return;
 #pragma unroll
   for (int i = 0; i < kKept; ++i) best[i] = thread < warps ? shared[(thread * kKept) + i] : 0;
   gpu::SyncLanes();
