@@ -162,8 +162,7 @@ tangent_p = _primitive.define(
     jvp=lambda *pair, **params: _jvp_through_xla(tangent_p, _gelu_xla.tangent, *pair, **params),
     transpose=_transpose_tangent,
     labels=_result_labels,
-    xla=_gelu_xla.tangent,
-    native=_gelu_xla.tangent,  # Only forward mode runs it, and XLA makes it one kernel.
+    xla=_gelu_xla.tangent,  # It needs no kernel: only forward mode runs it, and XLA fuses it.
 )
 backward_p = _primitive.define(
     "fast_gelu",

@@ -12,9 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_halfops import _native, _sharding
 from jax_halfops._arguments import Implementation
-from jax_halfops._sharded_rules import ExplicitAxes
-
-Rule = Callable[..., Any]
+from jax_halfops._sharded_rules import ExplicitAxes, Rule
 
 
 @functools.cache
