@@ -32,32 +32,26 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
-def _refuse_cuda_12() -> None:
-    if importlib.util.find_spec("jax_cuda12_plugin"):
-        raise _LoadError(
-            "the kernels need CUDA 13, but JAX's CUDA 12 plugin is installed; run "
-            '`pip uninstall jax-cuda12-plugin jax-cuda12-pjrt && pip install "jax[cuda13]"`'
-        )
-
-
 def _import_extension() -> ModuleType:
     if _EXTENSION not in sys.modules and importlib.util.find_spec(_EXTENSION) is None:
         raise _LoadError(
             f"{Path(__file__).parent} holds no compiled kernels; on Linux, reinstall without "
             "JAX_HALFOPS_PURE, and with `pip install -e .` if you run from the checkout"
         )
+    if importlib.util.find_spec("jax_cuda12_plugin"):
+        raise _LoadError(
+            "the kernels need CUDA 13, but JAX's CUDA 12 plugin is installed; run "
+            '`pip uninstall jax-cuda12-plugin jax-cuda12-pjrt && pip install "jax[cuda13]"`'
+        )
     try:
         _preload_cublas()
         extension = importlib.import_module(_EXTENSION)
     except (ImportError, OSError) as error:
-        _refuse_cuda_12()
         raise _LoadError(
             f'the kernels did not load ({error}); for an NVIDIA GPU, `pip install "jax[cuda13]"` '
             "supplies the libraries; for an AMD one, reinstall with "
             "`-C cmake.define.HALFOPS_PLATFORM=rocm` against the ROCm that JAX uses"
         ) from error
-    if extension.platform == "CUDA":
-        _refuse_cuda_12()
     # Registering a handler from newer headers would stop JAX's whole GPU backend from starting.
     if extension.ffi_version > _jaxlib_ffi_version():
         raise _LoadError(

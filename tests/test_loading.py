@@ -110,9 +110,8 @@ def test_a_missing_blas_is_named_with_its_package(package):
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("has_cublas_13", [False, True])
-def test_a_cuda_12_jax_is_told_how_to_upgrade(package, has_cublas_13):
-    copy_extension(package, bytes if has_cublas_13 else without_blas)
+def test_a_cuda_12_jax_is_told_how_to_upgrade(package):
+    copy_extension(package, bytes)
     (package.parent / "jax_cuda12_plugin.py").touch()
     assert_falls_back(package, r"CUDA 12.*pip uninstall jax-cuda12-plugin.*jax\[cuda13\]")
 
