@@ -30,6 +30,8 @@ def array(op: str, name: str, value: Any) -> jax.Array:
         raise TypeError(f"{problem}; wrap it in jnp.asarray")
     try:
         return jnp.asarray(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large for JAX's integers; pass a float") from None
     except (TypeError, ValueError) as error:
         raise TypeError(f"{problem} ({error})") from error
 
@@ -75,7 +77,8 @@ def integer(op: str, name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise TypeError(problem) from None
+        symbolic = jax.export.is_symbolic_dim(value)
+        raise TypeError(problem + "; it cannot be symbolic, so fix its size" * symbolic) from None
 
 
 def flag(op: str, name: str, value: Any) -> bool:

@@ -134,7 +134,7 @@ def _as_matrices(a: jax.Array, b: jax.Array, spec: Spec) -> tuple[jax.Array, jax
 
 
 def check_addend(op: str, name: str, x: jax.Array, result: jax.ShapeDtypeStruct) -> None:
-    _arguments.check_numeric(op, x)
+    _check_kind(op, name, x, result.dtype)
     if x.dtype == bool and result.dtype != bool:
         raise TypeError(
             f"{op}: {name} is {describe(x)}; pass options by keyword, or cast {name} to a number"
@@ -143,20 +143,21 @@ def check_addend(op: str, name: str, x: jax.Array, result: jax.ShapeDtypeStruct)
     if x.ndim > result.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
             f"{op}: {name} is {describe(x)}, which does not broadcast to the result, "
-            f"{describe(result)}"
+            f"{describe(result)}; counted from the last axis, each size must be 1 or the result's"
         )
-    _check_kind(op, name, x, result.dtype)
 
 
 def _check_kind(op: str, name: str, value: Any, result: np.dtype) -> None:
     """Nothing but a and b promotes the result, so refuse what it would truncate."""
-    if isinstance(value, int | float):
-        fits = jnp.issubdtype(result, jnp.inexact) or float(value).is_integer()
+    if isinstance(value, jax.Array):
+        _arguments.check_numeric(op, value)
+        fits = _dot_types.holds(result, value.dtype)
+    elif jnp.issubdtype(result, jnp.integer):
+        fits = value % 1 == 0 and jnp.iinfo(result).min <= value <= jnp.iinfo(result).max
     else:
-        kinds = (jnp.complexfloating, jnp.inexact)
-        fits = all(jnp.issubdtype(result, x) or not jnp.issubdtype(value.dtype, x) for x in kinds)
+        fits = result.kind != "b" or value in (0, 1)
     if not fits:
-        shown = value if isinstance(value, int | float) else describe(value)
+        shown = describe(value) if isinstance(value, jax.Array) else value
         raise TypeError(
             f"{op}: {name} is {shown}, which a result of {result} cannot hold; "
             "set preferred_element_type"

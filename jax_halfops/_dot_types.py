@@ -42,16 +42,20 @@ def optional_dtype(op: str, name: str, value: Any) -> np.dtype | None:
     return None if value is None else _arguments.dtype(op, name, value)
 
 
+def holds(result: np.dtype, dtype: np.dtype) -> bool:
+    """A result may be narrower than what goes into it, but not of a lesser kind."""
+    kinds = (jnp.complexfloating, jnp.inexact, jnp.number)
+    return all(jnp.issubdtype(result, x) for x in kinds if jnp.issubdtype(dtype, x))
+
+
 def result_dtype(op: str, operands: np.dtype, preferred: np.dtype | None) -> np.dtype:
     if preferred is None:
         return operands
-    # A result may be narrower than the operands, but not of a lesser kind.
-    for kind in (jnp.complexfloating, jnp.inexact, jnp.number):
-        if jnp.issubdtype(operands, kind) and not jnp.issubdtype(preferred, kind):
-            raise TypeError(
-                f"{op}: preferred_element_type={preferred} cannot hold a product of {operands}; "
-                "cast the result instead"
-            )
+    if not holds(preferred, operands):
+        raise TypeError(
+            f"{op}: preferred_element_type={preferred} cannot hold a product of {operands}; "
+            "cast the result instead"
+        )
     return jax.dtypes.canonicalize_dtype(preferred)
 
 

@@ -237,6 +237,10 @@ INTEGERS = X.astype(np.int32)
         ((X, X), {"alpha": np.ones(2)}, ValueError, "alpha must be a scalar"),
         ((X, X), {"beta": "1"}, TypeError, "beta must be a numeric"),
         ((INTEGERS, INTEGERS), {"alpha": 0.5}, TypeError, "a result of int32 cannot hold"),
+        ((INTEGERS, INTEGERS), {"alpha": 2**31}, TypeError, "a result of int32 cannot hold"),
+        ((X > 0, X > 0), {"alpha": 2}, TypeError, "a result of bool cannot hold"),
+        ((X > 0, X > 0, INTEGERS), {}, TypeError, "a result of bool cannot hold"),
+        ((X, X, 2**40), {}, ValueError, "c is too large.*pass a float"),
         ((X, X), {"transpose_a": "no"}, TypeError, "transpose_a must be True or False"),
         ((X, X), {"accumulate": "half16"}, TypeError, "accumulate must be a dtype"),
         ((X, X), {"accumulate": BF16}, ValueError, r"(?s)in bfloat16.*float32 +float32 +float32"),
@@ -255,9 +259,9 @@ def test_bad_arguments_are_named(arguments, options, error, message):
 
 def test_random_keys_are_refused():
     keys = jax.random.split(jax.random.key(0), 3)
-    for arguments in [(keys, keys), (X, X, keys)]:
+    for arguments in [{"a": keys, "b": keys}, {"c": keys}, {"alpha": keys[0]}]:
         with pytest.raises(TypeError, match="batched_dot: operands must hold numbers, got key"):
-            ho.batched_dot(*arguments)
+            ho.batched_dot(**{"a": X, "b": X} | arguments)
 
 
 def test_a_traced_transpose_flag_is_refused():

@@ -189,6 +189,13 @@ def test_a_traced_k_is_refused():
         jax.jit(ho.top_k)(X, 3)
 
 
+@pytest.mark.parametrize(("shape", "message"), [("b, 8", "k must be"), ("2, b", "axis -1 of")])
+def test_a_symbolic_k_or_row_is_refused(shape, message):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float16)
+    with pytest.raises((TypeError, ValueError), match=f"top_k: {message} .*symbolic"):
+        jax.eval_shape(lambda x: ho.top_k(x, x.shape[0]), x)
+
+
 def test_a_row_too_long_for_int32_is_refused():
     with pytest.raises(ValueError, match=r"top_k: .*too long for int32"):
         jax.eval_shape(lambda x: ho.top_k(x, 1), jax.ShapeDtypeStruct((2**31,), jnp.float16))
