@@ -14,6 +14,11 @@ find_program(CMAKE_CUDA_COMPILER nvcc REQUIRED
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH cuda_bin)
 cmake_path(GET cuda_bin PARENT_PATH cuda_root)
 set(ENV{LIBRARY_PATH} "${cuda_root}/lib:$ENV{LIBRARY_PATH}")
+# glibc 2.42 and CUDA 13.0 declare rsqrt differently, which nvcc forgives only in system headers.
+# /usr/include holds those already, and naming it again would break libstdc++'s #include_next.
+if(NOT cuda_root STREQUAL "/usr")
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -isystem \"${cuda_root}/include\"")
+endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # The PTX is the oldest target's, so that any card without device code can compile it.
