@@ -40,7 +40,6 @@ find_library(HALFOPS_CUBLASLT libcublasLt.so.13 HINTS ${cuda_libraries} REQUIRED
 
 add_library(halfops_vendor INTERFACE)
 target_include_directories(halfops_vendor SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_definitions(halfops_vendor INTERFACE HALFOPS_CUDA)
 target_compile_options(halfops_vendor INTERFACE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
 target_link_directories(halfops_vendor INTERFACE "${cuda_root}/lib")

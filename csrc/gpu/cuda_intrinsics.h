@@ -31,7 +31,6 @@ namespace halfops::gpu {
 HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
 HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
 HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
-HALFOPS_DEVICE uint32_t BlockCount() { return gridDim.x; }
 HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
 
 // The block's Grid::shared_bytes, 16-byte aligned. Kernels declare no other shared memory.
@@ -40,10 +39,8 @@ HALFOPS_DEVICE void* SharedMemory() {
   return shared_memory;
 }
 
-// Relaxed atomics, which return the old value.
+// Relaxed. Returns the old value.
 HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
-HALFOPS_DEVICE uint32_t AtomicOr(uint32_t* to, uint32_t x) { return atomicOr(to, x); }
-HALFOPS_DEVICE uint32_t AtomicMax(uint32_t* to, uint32_t x) { return atomicMax(to, x); }
 
 // Lanes. Only SyncLanes orders memory accesses.
 
@@ -53,8 +50,6 @@ inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 HALFOPS_DEVICE void SyncLanes() { __syncwarp(); }
 HALFOPS_DEVICE LaneMask Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) { return __reduce_add_sync(kAllLanes, x); }
-HALFOPS_DEVICE uint32_t LaneMax(uint32_t x) { return __reduce_max_sync(kAllLanes, x); }
-HALFOPS_DEVICE uint32_t LaneMin(uint32_t x) { return __reduce_min_sync(kAllLanes, x); }
 
 // T is an integer or float of 4 or 8 bytes.
 template <typename T>
@@ -74,7 +69,6 @@ HALFOPS_DEVICE T ShuffleUp(T x, int distance) {
 // Bits.
 
 HALFOPS_DEVICE int PopCount(uint32_t x) { return __popc(x); }
-HALFOPS_DEVICE int PopCount(uint64_t x) { return __popcll(x); }
 // Both give 32 for zero.
 HALFOPS_DEVICE int LeadingZeros(uint32_t x) { return __clz(static_cast<int>(x)); }
 HALFOPS_DEVICE int TrailingZeros(uint32_t x) { return LeadingZeros(__brev(x)); }
@@ -97,7 +91,6 @@ HALFOPS_DEVICE uint32_t FunnelShiftRight(uint32_t low, uint32_t high, int bits) 
 
 // Two unsigned 16-bit numbers in a word.
 HALFOPS_DEVICE uint32_t MaxU16x2(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
-HALFOPS_DEVICE uint32_t MinU16x2(uint32_t a, uint32_t b) { return __vminu2(a, b); }
 // 0xffff in each half whose top bit is set, else 0.
 HALFOPS_DEVICE uint32_t SignMask16x2(uint32_t x) {
   uint32_t mask;

@@ -22,7 +22,6 @@ namespace halfops::gpu {
 HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
 HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
 HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
-HALFOPS_DEVICE uint32_t BlockCount() { return gridDim.x; }
 HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
 
 HALFOPS_DEVICE void* SharedMemory() {
@@ -31,13 +30,10 @@ HALFOPS_DEVICE void* SharedMemory() {
 }
 
 HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
-HALFOPS_DEVICE uint32_t AtomicOr(uint32_t* to, uint32_t x) { return atomicOr(to, x); }
-HALFOPS_DEVICE uint32_t AtomicMax(uint32_t* to, uint32_t x) { return atomicMax(to, x); }
 
 // Lanes.
 
 using LaneMask = uint64_t;
-inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 
 // A wavefront runs in lockstep, so this only keeps accesses on their own side.
 HALFOPS_DEVICE void SyncLanes() {
@@ -47,19 +43,11 @@ HALFOPS_DEVICE void SyncLanes() {
 }
 HALFOPS_DEVICE LaneMask Ballot(bool vote) { return __ballot(static_cast<int>(vote)); }
 
-template <typename Combine>
-HALFOPS_DEVICE uint32_t ReduceLanes(uint32_t x, Combine combine) {
+HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) {
 #pragma unroll
-  for (int mask = 32; mask > 0; mask /= 2) x = combine(x, __shfl_xor(x, mask));
+  for (int mask = 32; mask > 0; mask /= 2) x += __shfl_xor(x, mask);
   return x;
 }
-HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) {
-  return ReduceLanes(x, [](uint32_t a, uint32_t b) { return a + b; });
-}
-HALFOPS_DEVICE uint32_t LaneMax(uint32_t x) {
-  return ReduceLanes(x, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
-}
-HALFOPS_DEVICE uint32_t LaneMin(uint32_t x) { return ~LaneMax(~x); }
 
 template <typename T>
 HALFOPS_DEVICE T Shuffle(T x, int lane) {
@@ -100,10 +88,6 @@ using I16x2 = int16_t __attribute__((ext_vector_type(2)));
 
 HALFOPS_DEVICE uint32_t MaxU16x2(uint32_t a, uint32_t b) {
   return __builtin_bit_cast(uint32_t, __builtin_elementwise_max(__builtin_bit_cast(U16x2, a),
-                                                                __builtin_bit_cast(U16x2, b)));
-}
-HALFOPS_DEVICE uint32_t MinU16x2(uint32_t a, uint32_t b) {
-  return __builtin_bit_cast(uint32_t, __builtin_elementwise_min(__builtin_bit_cast(U16x2, a),
                                                                 __builtin_bit_cast(U16x2, b)));
 }
 HALFOPS_DEVICE uint32_t SignMask16x2(uint32_t x) {

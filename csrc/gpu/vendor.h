@@ -1,5 +1,5 @@
 // The vendor's runtime under neutral names. Kernels and launchers reach the GPU through this file.
-// The build defines HALFOPS_CUDA or HALFOPS_ROCM.
+// The vendor is NVIDIA, unless the build defines HALFOPS_ROCM.
 #pragma once
 
 #include <cstdint>

@@ -239,8 +239,8 @@ Status Launch(const void* kernel, gpu::Grid grid, const std::function<void()>& t
 }
 
 int ThreadIndex() { return block.running; }
+int ThreadCount() { return block.grid.threads; }
 uint32_t BlockIndex() { return block.index; }
-gpu::Grid CurrentGrid() { return block.grid; }
 void* SharedMemory() { return block.shared; }
 
 void SyncBlock(Site site) { Synchronize(Stop::kSyncBlock, site, &block.tokens[block.syncs % 2]); }

@@ -31,8 +31,8 @@ Status Launch(const void* kernel, gpu::Grid grid, const std::function<void()>& t
 // The rest is for the threads of a kernel.
 
 int ThreadIndex();
+int ThreadCount();
 uint32_t BlockIndex();
-gpu::Grid CurrentGrid();
 void* SharedMemory();
 void SyncBlock(Site site);
 void SyncLanes(Site site);

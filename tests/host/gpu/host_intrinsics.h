@@ -28,29 +28,18 @@ namespace halfops::gpu {
 // Threads and blocks.
 
 inline int ThreadIndex() { return host::ThreadIndex(); }
-inline int ThreadCount() { return host::CurrentGrid().threads; }
+inline int ThreadCount() { return host::ThreadCount(); }
 inline uint32_t BlockIndex() { return host::BlockIndex(); }
-inline uint32_t BlockCount() { return static_cast<uint32_t>(host::CurrentGrid().blocks); }
 inline void SyncBlock(host::Site site = {}) { host::SyncBlock(site); }
 inline void* SharedMemory() { return host::SharedMemory(); }
 
 inline uint32_t AtomicAdd(uint32_t* to, uint32_t x) {
   return std::atomic_ref(*to).fetch_add(x, std::memory_order_relaxed);
 }
-inline uint32_t AtomicOr(uint32_t* to, uint32_t x) {
-  return std::atomic_ref(*to).fetch_or(x, std::memory_order_relaxed);
-}
-// Fibers switch only at barriers and lane operations, so nothing comes between these two steps.
-inline uint32_t AtomicMax(uint32_t* to, uint32_t x) {
-  const std::atomic_ref word(*to);
-  return word.exchange(std::max(word.load(std::memory_order_relaxed), x),
-                       std::memory_order_relaxed);
-}
 
 // Lanes.
 
 using LaneMask = std::conditional_t<host::kLanes == 32, uint32_t, uint64_t>;
-inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 
 inline void SyncLanes(host::Site site = {}) { host::SyncLanes(site); }
 inline LaneMask Ballot(bool vote, host::Site site = {}) {
@@ -62,12 +51,6 @@ inline LaneMask Ballot(bool vote, host::Site site = {}) {
 inline uint32_t LaneSum(uint32_t x, host::Site site = {}) {
   const auto all = host::Gather(x, site);
   return std::accumulate(all.begin(), all.end(), uint32_t{0});
-}
-inline uint32_t LaneMax(uint32_t x, host::Site site = {}) {
-  return std::ranges::max(host::Gather(x, site));
-}
-inline uint32_t LaneMin(uint32_t x, host::Site site = {}) {
-  return std::ranges::min(host::Gather(x, site));
 }
 
 template <typename T>
@@ -112,9 +95,6 @@ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector, hos
 
 inline uint32_t MaxU16x2(uint32_t a, uint32_t b) {
   return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff);
-}
-inline uint32_t MinU16x2(uint32_t a, uint32_t b) {
-  return std::min(a >> 16, b >> 16) << 16 | std::min(a & 0xffff, b & 0xffff);
 }
 inline uint32_t SignMask16x2(uint32_t x) { return (x >> 15 & 0x10001) * 0xffff; }
 
