@@ -56,11 +56,11 @@ def package(tmp_path):
     return shutil.copytree(source, tmp_path / "jax_halfops", ignore=ignore)
 
 
-def use(package, platforms="cpu"):
+def use(package, platforms="cpu", script=USE):
     # -S keeps an editable install's import hook from finding the real package.
     path = os.pathsep.join([str(package.parent), *sys.path])
     environment = dict(os.environ, PYTHONPATH=path, JAX_PLATFORMS=platforms)
-    command = [sys.executable, "-S", "-c", USE]
+    command = [sys.executable, "-S", "-c", script]
     return subprocess.run(
         command, cwd=package.parent, env=environment, capture_output=True, text=True
     )
@@ -114,6 +114,14 @@ def test_a_cuda_12_jax_is_told_how_to_upgrade(package):
     copy_extension(package, bytes)
     (package.parent / "jax_cuda12_plugin.py").touch()
     assert_falls_back(package, r"CUDA 12.*pip uninstall jax-cuda12-plugin.*jax\[cuda13\]")
+
+
+@needs_cuda_build
+def test_an_unfit_driver_is_told_the_version_to_install(package):
+    # The runtime gives the same error for a driver that is missing as for one that is too old.
+    copy_extension(package, lambda contents: contents.replace(b"libcuda.so.1", b"libcudx.so.1"))
+    done = use(package, script="from jax_halfops import _kernels; print(_kernels.probe(0))")
+    assert re.search("driver version is insufficient.*version 580 or later", done.stdout), done
 
 
 @pytest.mark.gpu
