@@ -13,6 +13,7 @@ import top_k_oracle as oracle
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from lowering import lowered, needs_kernels
 
 import jax_halfops as ho
 from jax_halfops import _native, _primitive
@@ -21,18 +22,12 @@ CALL = "custom_call @jax_halfops_top_k_v1"
 X = np.random.default_rng(0).standard_normal((4, 300)).astype(np.float16)
 UNSTABLE = {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
 
-needs_kernels = pytest.mark.skipif(_native.PLATFORM is None, reason="installed without kernels")
-
 
 @pytest.fixture(autouse=True)
 def _accelerated():
     ho.accelerate_top_k()
     yield
     ho.accelerate_top_k(False)
-
-
-def lowered(function, *inputs, platform=_native.PLATFORM):
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
 
 
 def best_five(x):

@@ -10,6 +10,7 @@ import artifacts
 import jax
 import numpy as np
 import pytest
+from lowering import needs_kernels, targets
 from mesh_cases import (
     assert_shards_match,
     dense_gelu,
@@ -25,8 +26,6 @@ from mesh_cases import (
 
 import jax_halfops as ho
 from jax_halfops import _native
-
-needs_extension = pytest.mark.skipif(not _native.TARGETS, reason="the extension did not load")
 
 # Ours, the same in stock JAX, and the operands' shapes.
 OPS = {
@@ -58,7 +57,7 @@ def assert_runs(exported, op, sizes, transform=with_gradients):
 def test_an_op_and_its_gradient_round_trip_for_any_batch(op, implementation):
     checks = ho.export_checks() if implementation == "native" else ()
     exported = export(op, implementation, disabled_checks=checks)
-    assert ("@jax_halfops_" in exported.mlir_module()) == (implementation == "native")
+    assert bool(targets(exported.mlir_module())) == (implementation == "native")
     loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
     assert_runs(loaded, op, {"b": 1, "t": 1}, transform=lambda function: function)
     assert_runs(loaded, op, {"b": 5, "t": 3})
@@ -68,10 +67,11 @@ def test_an_op_and_its_gradient_round_trip_for_any_batch(op, implementation):
 def test_by_default_one_program_serves_the_cpu_and_gpus(op):
     platforms = ("cpu", _native.PLATFORM or "tpu")
     exported = export(op, None, platforms=platforms, disabled_checks=ho.export_checks())
+    assert bool(targets(exported.mlir_module())) == bool(_native.PLATFORM)
     assert_runs(exported, op, {"b": 2, "t": 3}, transform=lambda function: function)
 
 
-@needs_extension
+@needs_kernels
 def test_jax_refuses_our_calls_without_the_checks():
     with pytest.raises(ValueError, match="jax_halfops_top_k_v1"):
         export("top_k", "native", platforms=[_native.PLATFORM])

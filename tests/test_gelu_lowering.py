@@ -6,22 +6,17 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from lowering import lowered, needs_kernels, targets
 
 import jax_halfops as ho
-from jax_halfops import _native
 
-pytestmark = pytest.mark.skipif(_native.PLATFORM is None, reason="the kernels are not built")
+pytestmark = needs_kernels
 
 FORWARD, BACKWARD = "jax_halfops_gelu_v1", "jax_halfops_gelu_backward_v1"
 
 
 def lower(function, *shapes):
-    inputs = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=(_native.PLATFORM,)).as_text()
-
-
-def targets(text):
-    return re.findall(r"custom_call @(\w+)", text)
+    return lowered(function, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
 
 
 def pullback(x, bias, gate, implementation=None):
@@ -95,13 +90,3 @@ def test_the_default_leaves_a_cast_of_x_to_xla():
         wider_bias = lower(lambda x: ho.fast_gelu(x, jnp.ones(32)), (64, 32))
         wider_x = lower(lambda bias: ho.fast_gelu(jnp.ones((64, 32)), bias), (32,))
     assert (targets(wider_bias), targets(wider_x)) == ([], [FORWARD])
-
-
-def test_the_row_count_may_be_symbolic():
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, tokens, 32"), jnp.bfloat16)
-    export = jax.export.export(
-        jax.jit(lambda x, bias: (ho.fast_gelu(x, bias), pullback(x, bias, x))),
-        platforms=[_native.PLATFORM],
-        disabled_checks=list(map(jax.export.DisabledSafetyCheck.custom_call, [FORWARD, BACKWARD])),
-    )
-    assert {FORWARD, BACKWARD} <= set(targets(export(x, jnp.ones(32, x.dtype)).mlir_module()))

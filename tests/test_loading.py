@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lowering import needs_kernels
 
 import jax_halfops
 from jax_halfops import _native
@@ -103,7 +104,7 @@ def for_a_future_gpu(contents):
     return contents
 
 
-@pytest.mark.skipif(_native.PLATFORM is None, reason="the extension did not load")
+@needs_kernels
 def test_a_missing_blas_is_named_with_its_package(package):
     copy_extension(package, without_blas)
     assert_falls_back(package, r"blax\.so.*cannot open.*pip install \"jax\[cuda13\]\"")

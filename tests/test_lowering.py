@@ -1,15 +1,14 @@
 """Lowering for the extension's platform, CUDA or ROCm, emits calls that the extension holds."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import pytest
+from lowering import lowered, needs_kernels, targets
 
 import jax_halfops as ho
 from jax_halfops import _native
 
-pytestmark = pytest.mark.skipif(_native.PLATFORM is None, reason="the extension did not load")
+pytestmark = needs_kernels
 
 # A function, the shapes of its operands, and a word in the name of a call that it must emit.
 CASES = {
@@ -25,8 +24,7 @@ CASES = {
 
 def our_calls(function, shapes, dtype, platform):
     operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    lowered = jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,))
-    return set(re.findall(r"custom_call @(jax_halfops_\w+)", lowered.as_text()))
+    return set(targets(lowered(function, *operands, platform=platform)))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from lowering import lowered, needs_kernels, targets
 from top_k_oracle import assert_same, expected
 
 import jax_halfops as ho
@@ -95,13 +96,10 @@ def test_as_a_scan_carry_inside_shard_map(top_k):
     np.testing.assert_array_equal(jax.jit(sort_twice)(x), expected(X, 20)[0])
 
 
+@needs_kernels
 @pytest.mark.parametrize("implementation", [None, "native", "xla"])
 def test_a_nested_vmap_lowers_to_one_custom_call(implementation):
-    from jax_halfops._native import PLATFORM
-
-    if PLATFORM is None:
-        pytest.skip("installed without kernels")
     call = jax.vmap(jax.vmap(lambda x: ho.top_k(x, 3, implementation=implementation)), 1)
-    text = jax.jit(call).trace(jnp.float16(X)).lower(lowering_platforms=(PLATFORM,)).as_text()
-    assert text.count("custom_call @jax_halfops_top_k_v1") == (implementation != "xla")
+    text = lowered(call, jnp.float16(X))
+    assert targets(text) == ["jax_halfops_top_k_v1"] * (implementation != "xla")
     assert "while" not in text

@@ -1,0 +1,19 @@
+"""Lowers a function for the extension's platform, which needs no GPU."""
+
+import re
+
+import jax
+import pytest
+
+from jax_halfops import _native
+
+needs_kernels = pytest.mark.skipif(_native.PLATFORM is None, reason="the extension did not load")
+
+
+def lowered(function, *operands, platform=_native.PLATFORM):
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+
+
+def targets(text):
+    """Our custom calls in a lowered program, in order."""
+    return re.findall(r"custom_call @(jax_halfops_\w+)", text)
