@@ -1,6 +1,8 @@
 """Runs each test body against both implementations, on several CPU devices, with strict types."""
 
 import os
+import sys
+from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU.
 # With no driver, this check stops JAX from loading its CUDA plugin, whose compiler some tests use.
@@ -10,6 +12,9 @@ import hypothesis
 import jax
 import pytest
 from host import layer
+
+# For examples/ and benchmarks/. It goes last, so that the checkout hides no installed package.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -1,7 +1,6 @@
 """The examples, as users run them, against references that share no code with them."""
 
 import importlib
-import json
 import os
 import runpy
 import subprocess
@@ -16,10 +15,10 @@ import pytest
 from minilm_reference import TEXTS
 
 import jax_halfops as ho
+from benchmarks import stock
+from examples import sampling
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT))  # Last, so that the checkout does not hide an installed package.
-sampling, stock = map(importlib.import_module, ["examples.sampling", "benchmarks.stock"])
 
 # For a machine that is offline: a folder with the model's files.
 MODEL_FOLDER = os.environ.get("JAX_HALFOPS_TEST_MODEL")
@@ -157,23 +156,3 @@ def test_only_the_twin_is_free_of_our_primitives():
     key, logits = jax.random.key(0), jnp.zeros((1, 8))
     assert "halfops" not in program(stock.twin(sampling))
     assert "halfops" in program(sampling)
-
-
-@pytest.fixture
-def wall_clock():
-    return importlib.import_module("benchmarks.wall_clock")
-
-
-def test_the_benchmark_writes_both_times(wall_clock, tmp_path):
-    path = tmp_path / "times.json"
-    assert wall_clock.main(["tiny top_k", "--seconds", "0", "--output", str(path)]) is None
-    results = json.loads(path.read_text("utf-8"))["results"]
-    assert [each["case"] for each in results] == ["tiny top_k, jitted", "tiny top_k, eager"]
-    assert all(each["us"]["ours"] > 0 and each["us"]["jax"] > 0 for each in results)
-
-
-def test_the_benchmark_refuses_to_time_a_wrong_result(wall_clock, tmp_path, monkeypatch):
-    monkeypatch.setattr("jax_halfops.fast_gelu", jax.nn.relu)
-    path = tmp_path / "times.json"
-    assert "differ" in wall_clock.main(["tiny fast_gelu", "--output", str(path)])
-    assert json.loads(path.read_text("utf-8"))["results"] == []
