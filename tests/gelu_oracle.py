@@ -49,7 +49,7 @@ def assert_within(actual, exact, tolerance):
     actual = wide(actual)
     assert actual.shape == np.shape(exact)
     with np.errstate(invalid="ignore"):
-        right = (actual == exact) | (np.abs(actual - exact) <= tolerance)
+        right = (actual == exact) | (np.isfinite(exact) & (np.abs(actual - exact) <= tolerance))
     right |= np.isnan(actual) & np.isnan(exact)
     right |= (actual == 0) & (np.abs(exact) < 1e-30)
     wrong = np.argwhere(~right)
