@@ -38,7 +38,17 @@ def dot(implementation):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(5, 7, 9), (8, 96, 80)])
-@pytest.mark.parametrize(("dtype", "accumulate", "result"), _dot_types.VALID_TYPES)
+@pytest.mark.parametrize(
+    ("dtype", "accumulate", "result"),
+    [
+        ("float16", "float16", "float16"),
+        ("float16", "float32", "float16"),
+        ("float16", "float32", "float32"),
+        ("bfloat16", "float32", "bfloat16"),
+        ("bfloat16", "float32", "float32"),
+        ("float32", "float32", "float32"),
+    ],
+)
 def test_every_row_of_the_type_table(dot, dtype, accumulate, result, m, n, k):
     a, b = operands([(2,), (2,)], m, n, k, dtype=dtype, make=integers)
     c = integers((2, m, n), result)

@@ -1,12 +1,14 @@
 """batched_dot under JAX's transformations. Inputs are small integers, so answers are exact."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from dot_oracle import F16, F32, TRANSPOSES, assert_equal, integers, operands, product, wide
+from lowering import lowered, needs_kernels
 
 import jax_halfops as ho
 
@@ -83,6 +85,27 @@ def test_gradients_have_the_operands_dtype_and_sum_in_float32(dot):
         assert db.dtype == dc.dtype == F16
         assert_equal(db, np.full((8, 8), 4096))  # A running half sum stops at 2048.
         assert_equal(dc, np.full(8, 4096))
+
+
+@needs_kernels
+@pytest.mark.filterwarnings("ignore:.*never sums in float16")
+@pytest.mark.parametrize(
+    ("dtype", "accumulate", "precision", "forward", "derivative"),
+    [(F16, F16, None, 2, 0), (F32, None, None, 1, 1), (F32, None, "highest", 0, 0)],
+)
+def test_derivatives_keep_the_precision_but_not_half_sums(
+    dtype, accumulate, precision, forward, derivative
+):
+    # BLAS is told 0 for float32, 1 for TensorFloat-32 and 2 for float16.
+    dot = functools.partial(ho.batched_dot, accumulate=accumulate, implementation="native")
+
+    def both_modes(a, b):
+        return jax.jvp(dot, (a, b), (b, a)), jax.vjp(dot, a, b)[1](a)
+
+    x = jax.ShapeDtypeStruct((512, 512), dtype)
+    with jax.default_matmul_precision(precision):
+        told = re.findall(r"arithmetic = (\d)", lowered(both_modes, x, x))
+    assert list(map(int, told)) == [forward, *[derivative] * 4]
 
 
 @pytest.mark.parametrize("beta", [0.0, 2.0])

@@ -80,20 +80,16 @@ def random_spec(rng, shape):
     return P(*(tuple(x for x in places if places[x] == i) or None for i in range(len(shape))))
 
 
-def check_random_sharding(op, mode, seed, implementation):
-    ours, stock, shapes = OPS[op]
-    rng = random.Random(f"{op} {mode} {seed}")
-    arrays = [values(shape, i) + (shape == ()) for i, shape in enumerate(shapes)]
-    operands = put(eight(mode), arrays, [random_spec(rng, shape) for shape in shapes])
-    function = with_gradients(functools.partial(ours, implementation=implementation))
-    assert_shards_match(jax.jit(function)(*operands), on_one_cpu(with_gradients(stock), *arrays))
-
-
 class Checks:
     @pytest.mark.parametrize("mode", ["explicit", MIXED], ids=["explicit", "mixed"])
     @pytest.mark.parametrize("op", OPS)
     def test_operands_may_be_sharded_at_random(self, op, mode):
-        check_random_sharding(op, mode, self.implementation, self.implementation)
+        ours, stock, shapes = OPS[op]
+        rng = random.Random(f"{op} {mode} {self.implementation}")
+        arrays = [values(shape, i) + (shape == ()) for i, shape in enumerate(shapes)]
+        operands = put(eight(mode), arrays, [random_spec(rng, shape) for shape in shapes])
+        both = jax.jit(with_gradients(functools.partial(ours, implementation=self.implementation)))
+        assert_shards_match(both(*operands), on_one_cpu(with_gradients(stock), *arrays))
 
     @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
     def test_two_selections_over_a_sharded_axis_share_a_program(self, kind):
@@ -247,6 +243,20 @@ class TestOurCalls(Checks):
         assert not hlo.collectives(compiled)
         wanted = top_k_oracle.expected(operands[0], 8, lengths=operands[1])
         top_k_oracle.assert_same(compiled(*operands), wanted)
+
+
+@pytest.mark.parametrize(
+    ("op", "specs", "result"),
+    [
+        (gelu, [P("data"), P(None, "data"), P(None, "data")], P(None, "data")),
+        (ho.batched_dot, [P(None, "data"), P(None, "data")], P(None, "data")),
+        (ho.batched_dot, [P("data"), P(None, "data")], P("data", None)),
+    ],
+    ids=["more operands", "no sum", "the earlier operand"],
+)
+def test_a_mesh_axis_that_two_dimensions_want_goes_to(op, specs, result):
+    operands = put(eight("explicit"), [values((8, 8))] * len(specs), specs)
+    assert op(*operands).sharding.spec == result
 
 
 def test_two_processes_share_a_mesh(host):
