@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from top_k_oracle import DTYPES, assert_same, expected, hard_rows
 
 import jax_halfops as ho
+from jax_halfops._top_k_native import scratch_bytes
 
 
 def normal(shape, dtype="bfloat16"):
@@ -93,12 +94,9 @@ def test_empty_results(implementation, shape, k, largest):
     np.testing.assert_array_equal(jax.grad(lambda x: call(x)[0].sum())(x), np.zeros(shape))
 
 
-def test_an_unstable_call_gives_the_same_values(implementation):
+def test_an_unstable_call_is_stable_anyway(implementation):
     x = normal((3, 500))
-    values, indices = ho.top_k(x, 50, is_stable=False, implementation=implementation)
-    np.testing.assert_array_equal(values, expected(x, 50)[0])
-    np.testing.assert_array_equal(np.take_along_axis(x, np.asarray(indices), -1), values)
-    assert all(len(set(row)) == 50 for row in indices.tolist())
+    assert_same(ho.top_k(x, 50, is_stable=False, implementation=implementation), expected(x, 50))
 
 
 @pytest.mark.parametrize("lengths", [7, np.int8(7), np.uint32([[7]]), np.full((2, 1), 7)])
@@ -118,16 +116,11 @@ def test_lengths_beyond_int32_clamp(implementation, length):
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "bool", "float8_e4m3fn"])
 def test_other_dtypes_go_through_xla(dtype, largest):
     x = np.random.default_rng(0).integers(-100, 100, (3, 50)).astype(jnp.dtype(dtype))
-    assert_same(ho.top_k(x, 7, largest=largest), _expected_for_any_dtype(x, 7, largest))
+    assert_same(ho.top_k(x, 7, largest=largest), expected(x, 7, largest=largest))
     values, indices = ho.top_k(x, 2, largest=largest, lengths=1)
     assert indices.tolist() == [[0, 50]] * 3
     worst = np.asarray(values[0, 1], np.float64)
     assert worst <= x.astype(np.float64).min() if largest else worst >= x.astype(np.float64).max()
-
-
-def _expected_for_any_dtype(x, k, largest):
-    _, indices = expected(x.astype(np.float64), k, largest=largest)
-    return np.take_along_axis(x, indices, -1), indices
 
 
 def test_float64_keeps_its_precision():
@@ -205,7 +198,5 @@ def test_a_row_too_long_for_int32_is_refused():
 @pytest.mark.parametrize("n", [4096, 4097, 50257, 65600, 2**20 + 512, 10**8])
 @pytest.mark.parametrize(("fraction", "share"), [(32, 1), (512, 1 / 4)])
 def test_scratch_is_a_fraction_of_the_input(dtype, n, fraction, share):
-    from jax_halfops._top_k_native import scratch_bytes
-
     dtype = jnp.dtype(dtype)
     assert scratch_bytes(1, n, n // fraction, dtype) <= share * n * dtype.itemsize

@@ -24,7 +24,8 @@ def expected(x, k, *, axis=-1, largest=True, lengths=None):
     indices = np.argsort(score, axis=-1, kind="stable")[..., :k]
     hidden = np.take_along_axis(score, indices, -1) == np.inf
     values = np.take_along_axis(x, indices, -1)
-    values[hidden] = -np.inf if largest else np.inf
+    if lengths is not None:
+        values[hidden] = -np.inf if largest else np.inf
     indices = np.where(hidden, n, indices).astype(np.int32)
     return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
 

@@ -37,6 +37,7 @@ def test_blas_under_a_sanitizer(harness):
 
 @pytest.mark.parametrize("fault", ["overrun", "unwritten"])
 def test_a_fault_for_the_sanitizer(harness, fault):
+    """The `planted` jobs of __main__.py fail unless compute-sanitizer reports this call."""
     with harness.using(bare=1, **{f"plant_{fault}": 1}):
         jax.block_until_ready(cases.top_k(5, 61, 6, F16).jitted(np.zeros((5, 61), F16), None))
 
