@@ -11,6 +11,11 @@ using gpu::Chunk;
 inline constexpr int kChunkBytes = sizeof(Chunk);
 inline constexpr int kChunkHalves = kChunkBytes / 2;
 
+template <typename T>
+HALFOPS_DEVICE const T* At(uintptr_t address) {
+  return reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // The bytes by which `pointer` is past a chunk boundary.
 HALFOPS_DEVICE int PhaseOf(const void* pointer) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(pointer) % kChunkBytes);

@@ -12,7 +12,7 @@
 namespace halfops::dot {
 namespace {
 
-template <typename T, int kFragments>
+template <typename T, typename V>
 HALFOPS_KERNEL(kMostThreads, 2)
 void SmallKernel(SmallPlan p) {
   const uint32_t group = p.panels == 1 ? gpu::BlockIndex() : gpu::BlockIndex() / p.panels;
@@ -29,34 +29,46 @@ void SmallKernel(SmallPlan p) {
   StartLoading(p.a, a, shared);
   StartLoading(p.b, b, shared);
   const int warp = gpu::WarpIndex();
-  if (warp == Warps() - 1 && panel == 0 && group - p.first_prefetcher < p.prefetchers &&
-      Lane() == 0) {
+  if (group - p.first_prefetcher < p.prefetchers && panel == 0 &&
+      gpu::ThreadIndex() == gpu::ThreadCount() - 1) {
     PrefetchGroup(p.a, a.first, p.lead);
     PrefetchGroup(p.b, b.first, p.lead);
   }
   Part part{int64_t{group} * p.group, int64_t{panel} * p.panel, products, 0, 0};
-  char* d = p.d + part.product * p.d_stride + part.row * p.d_row_stride;
+  char* d = p.d + group * p.d_group_stride + uint64_t{panel} * p.d_panel_stride;
   gpu::AwaitCopies();
-  if (p.a.loading == Loading::kShifted || p.b.loading == Loading::kShifted) {
+  if (p.a.shifted || p.b.shifted) {
     gpu::SyncBlock();
     SlideRows(p.a, a, shared, warp);
     SlideRows(p.b, b, shared, Warps() - 1 - warp);  // The last warps had the least to do.
   }
 
 #pragma unroll 1
-  for (; part.top < rows; part.top += p.band, part.row += p.band, d += p.band * p.d_row_stride) {
-    part.rows = std::min(p.band, rows - part.top);
+  for (; V::kSingle || part.top < rows;
+       part.top += p.band, part.row += p.band, d += p.band * p.d_row_stride) {
+    part.rows = V::kSingle ? rows : std::min(p.band, rows - part.top);
     gpu::SyncBlock();
-    ComputeBand<T, kFragments>(p, part, warp, shared, PhaseOf(d));
+    ComputeBand<T, V>(p, part, warp, shared, PhaseOf(d));
     gpu::SyncBlock();
     StoreStaged(shared, p.swizzle, d, products * part.rows * p.d_row_stride);
+    if (V::kSingle) return;
   }
 }
 
+template <typename T, int kFragments, bool kSingle>
+auto KernelFor(const SmallPlan& p) {
+  if (p.a.k_major) {
+    return p.b.k_major ? SmallKernel<T, Variant<kFragments, kSingle, true, true>>
+                       : SmallKernel<T, Variant<kFragments, kSingle, true, false>>;
+  }
+  return p.b.k_major ? SmallKernel<T, Variant<kFragments, kSingle, false, true>>
+                     : SmallKernel<T, Variant<kFragments, kSingle, false, false>>;
+}
+
 template <typename T>
-Status LaunchSmall(const SmallPlan& plan, gpu::Stream stream) {
-  return gpu::Launch(plan.fragments == 1 ? SmallKernel<T, 1> : SmallKernel<T, 2>, plan.grid, stream,
-                     plan);
+Status LaunchSmall(const SmallPlan& p, gpu::Stream stream) {
+  auto* kernel = p.fragments == 1 ? KernelFor<T, 1, false>(p) : KernelFor<T, 2, false>(p);
+  return gpu::Launch(p.single ? KernelFor<T, 2, true>(p) : kernel, p.grid, stream, p);
 }
 
 }  // namespace

@@ -17,11 +17,6 @@ HALFOPS_DEVICE int Divide(int dividend, Divisor divisor) {
 HALFOPS_DEVICE int Lane() { return gpu::ThreadIndex() & (gpu::kLanes - 1); }
 HALFOPS_DEVICE int Warps() { return static_cast<uint32_t>(gpu::ThreadCount()) / gpu::kLanes; }
 
-template <typename T>
-HALFOPS_DEVICE const T* At(uintptr_t address) {
-  return reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 // The stored rows of an operand that one block needs.
 struct Rows {
   uintptr_t first;
@@ -51,27 +46,37 @@ HALFOPS_DEVICE void StartLoading(const Operand& x, Rows rows, bool near_end, cha
                    uint64_t{x.row_stride} * static_cast<uint32_t>(row);
   char* to = shared + (x.start + row * x.pitch + column);
   int left = row < x.rows_per_pass ? rows.count - row : 0;
+  const auto copy = [&](bool wanted) {
+    // Only rows that are copied in whole chunks may start within a piece.
+    if (wanted)
+      gpu::StartCopy<kBytes, kCached>(to, At<char>(kBytes == kChunkBytes ? from & kAligned : from));
+    from += x.pass_stride;
+    to += x.pass_pitch;
+  };
   if (near_end) {
 #pragma unroll 1
     for (; left > 0; left -= x.rows_per_pass, from += x.pass_stride, to += x.pass_pitch) {
       CopyClipped<kBytes>(x, to, from & kAligned);
     }
-    return;
-  }
+  } else if constexpr (kBytes < kChunkBytes) {  // Twice the copies, so each is spared its test.
 #pragma unroll 1
-  for (; left > 0; left -= 4 * x.rows_per_pass) {
+    for (; left > x.rows_per_pass; left -= 2 * x.rows_per_pass) {
+      copy(true);
+      copy(true);
+    }
+    copy(left > 0);
+  } else {
+#pragma unroll 1
+    for (; left > 0; left -= 4 * x.rows_per_pass) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i, from += x.pass_stride, to += x.pass_pitch) {
-      if (left > i * x.rows_per_pass)
-        gpu::StartCopy<kBytes, kCached>(to, At<char>(from & kAligned));
+      for (int i = 0; i < 4; ++i) copy(left > i * x.rows_per_pass);
     }
   }
 }
 
 HALFOPS_DEVICE void StartLoading(const Operand& x, Rows rows, char* shared) {
   const bool near_end = rows.first - x.safe_begin >= x.safe_span;
-  if (x.loading == Loading::kHalfChunks)
-    return StartLoading<kChunkBytes / 2, true>(x, rows, near_end, shared);
+  if (x.half_chunks) return StartLoading<kChunkBytes / 2, true>(x, rows, near_end, shared);
   x.cached ? StartLoading<kChunkBytes, true>(x, rows, near_end, shared)
            : StartLoading<kChunkBytes, false>(x, rows, near_end, shared);
 }
@@ -86,7 +91,7 @@ HALFOPS_DEVICE void PrefetchGroup(const Operand& x, uintptr_t first, uint32_t di
 // Slides each loaded row back to the start of its first chunk. Neighbouring lanes take neighbouring
 // rows, which keeps them in different banks, and each walks its row or a segment of it.
 HALFOPS_DEVICE void SlideRows(const Operand& x, Rows rows, char* shared, int warp) {
-  if (x.loading != Loading::kShifted) return;
+  if (!x.shifted) return;
   const int rows_per_warp = gpu::kLanes >> x.segment_bits;
   const int length = ((x.pieces.value - 1) >> x.segment_bits) + 1;
   const int begin = (Lane() << x.segment_bits) / gpu::kLanes * length;

@@ -74,7 +74,6 @@ void ChooseGroup(const gpu::Gemm& g, const gpu::Device& device, Division& x) {
 void ChooseThreads(const gpu::Gemm& g, const gpu::Device& device, Division& x) {
   const SmallPlan p = LayOut(g, x);
   const int bytes = static_cast<int>(p.grid.shared_bytes);
-  if (TilesOf(g, x) == 1 && bytes > 4 * kBytesPerWarp) x.fragments = 1;  // One long sum.
   const int tiles = TilesOf(g, x);
   const int64_t resident = std::clamp<int64_t>(ResidentBlocks(p, device), 1,
                                                CeilDiv(p.grid.blocks, device.multiprocessors));

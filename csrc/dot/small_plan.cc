@@ -38,10 +38,9 @@ Operand Describe(const gpu::Gemm& g, const gpu::Matrices& from, bool k_major, in
   x.panel_stride = outer == whole_outer ? 0 : 2 * outer * (k_major ? 1 : k);
 
   const int alignment = 1 << std::countr_zero(x.begin | x.row_stride | kChunkBytes);
-  x.loading = alignment == kChunkBytes       ? Loading::kChunks
-              : alignment == kChunkBytes / 2 ? Loading::kHalfChunks
-                                             : Loading::kShifted;
-  const int piece = x.loading == Loading::kHalfChunks ? kChunkBytes / 2 : kChunkBytes;
+  x.half_chunks = alignment == kChunkBytes / 2;
+  x.shifted = alignment < kChunkBytes / 2;
+  const int piece = x.half_chunks ? kChunkBytes / 2 : kChunkBytes;
   x.pieces = DivisorOf(CeilDiv(width + piece - alignment, piece));
   x.rows_per_pass = division.threads / x.pieces.value;
   const int block_rows = rows * (x.shared ? 1 : division.group);
@@ -54,8 +53,8 @@ Operand Describe(const gpu::Gemm& g, const gpu::Matrices& from, bool k_major, in
 
   // With an odd number of chunks, eight rows use different banks.
   x.pitch = (CeilDiv(x.pieces.value * piece, kChunkBytes) | 1) * kChunkBytes;
-  if (x.loading == Loading::kChunks && width <= kCompactBytes) x.pitch = width;
-  x.cached = x.shared || (x.loading == Loading::kShifted && width <= kCachedRowBytes);
+  if (alignment == kChunkBytes && width <= kCompactBytes) x.pitch = width;
+  x.cached = x.shared || (x.shifted && width <= kCachedRowBytes);
   x.pass_pitch = x.rows_per_pass * x.pitch;
   x.product_stride = x.shared ? 0 : rows * x.pitch;
   x.outer_stride = k_major ? 2 : x.pitch;
@@ -99,7 +98,8 @@ SmallPlan LayOut(const gpu::Gemm& g, Division division) {
   p.c = g.c;
   p.d = static_cast<char*>(g.d.data);
   p.d_row_stride = p.n * SizeOf(g.output);
-  p.d_stride = g.m * p.d_row_stride;
+  p.d_group_stride = g.m * p.d_row_stride * group;
+  p.d_panel_stride = p.d_row_stride * panel;
   p.swizzle = SwizzleFor(p.d_row_stride);
   p.alpha = g.alpha;
   p.beta = g.beta;
@@ -120,6 +120,8 @@ SmallPlan LayOut(const gpu::Gemm& g, Division division) {
   p.tiles_across = DivisorOf(CeilDiv(p.n, tile));
   p.teams = DivisorOf(std::gcd(group, threads / gpu::kLanes));
   p.team_warps = threads / gpu::kLanes / p.teams.value;
+  p.single = p.plain && fragments == 2 && band == panel && group == p.teams.value &&
+             CeilDiv(panel, tile) * p.tiles_across.value <= p.team_warps;
 
   // Tiles read past the last row and column of an operand, into the next or into spare room.
   const auto read_end = [&](const Operand& x, int outer) {
@@ -135,7 +137,7 @@ SmallPlan LayOut(const gpu::Gemm& g, Division division) {
   const int bytes = std::max({end(p.b, p.n), read_end(p.a, panel), read_end(p.b, p.n)});
   for (Operand* x : {&p.a, &p.b}) {
     x->cached |=
-        x->loading == Loading::kChunks && x->pitch > kCachedRowBytes && bytes <= kCachedBlockBytes;
+        !x->half_chunks && !x->shifted && x->pitch > kCachedRowBytes && bytes <= kCachedBlockBytes;
   }
   p.grid = {CeilDiv(g.batch, group) * CeilDiv(g.m, panel), threads, static_cast<size_t>(bytes)};
   return p;

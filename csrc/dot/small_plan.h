@@ -17,13 +17,6 @@ struct Divisor {
   uint32_t reciprocal;  // 2^31 / value, rounded up.
 };
 
-// How a row gets from global memory to a chunk boundary in shared memory.
-enum class Loading : uint8_t {
-  kChunks,
-  kHalfChunks,
-  kShifted,  // As the chunks that it touches, after which it slides into place.
-};
-
 // A block's part of a or b, which is some of its stored rows. "Outer" is m for a, and n for b.
 // Offsets and strides count bytes.
 struct Operand {
@@ -32,7 +25,9 @@ struct Operand {
   uint64_t group_stride, pass_stride;
   uint32_t panel_stride, row_stride;
 
-  Loading loading;
+  // Rows that start within a chunk are copied in halves of chunks if that suffices. Else they are
+  // shifted: copied as the chunks that they touch, after which they slide into place.
+  bool half_chunks, shifted;
   bool k_major;       // Whether rows step through k, as in b or a transposed a.
   bool shared;        // Whether every product has the same matrix.
   bool cached;        // Whether whole chunks are copied through L1.
@@ -56,7 +51,8 @@ struct SmallPlan {
   Operand a, b;
   gpu::Matrices c;
   char* d;
-  int64_t d_stride;  // From one product to the next.
+  uint64_t d_group_stride;
+  uint32_t d_panel_stride;
   int d_row_stride;
   Swizzle swizzle;
   int n, k;
@@ -64,6 +60,9 @@ struct SmallPlan {
   bool wide;    // Whether c and d are float32.
   bool paired;  // Whether every pair of neighbouring halves in d is an aligned word.
   bool plain;   // Whether d is half, with no c, and is paired if it is swizzled.
+  // Whether d is plain and one band, and each warp has at most one large tile. Without its loops,
+  // the kernel then starts and ends sooner.
+  bool single;
 
   int group, panel, band;
   int last_group, last_panel;  // Their sizes.

@@ -2,11 +2,16 @@
 // cores, to the staged result. A tile is kFragments fragments on a side.
 #pragma once
 
-#include <type_traits>
-
 #include "dot/small_copy.h"
 
 namespace halfops::dot {
+
+// The constants of a kernel. The plan describes each.
+template <int kTileFragments, bool kIsSingle, bool kIsAMajor, bool kIsBMajor>
+struct Variant {
+  static constexpr int kFragments = kTileFragments;
+  static constexpr bool kSingle = kIsSingle, kAMajor = kIsAMajor, kBMajor = kIsBMajor;
+};
 
 // A band of what one block computes.
 struct Part {
@@ -40,15 +45,16 @@ HALFOPS_DEVICE int FirstRow(const Operand& x, bool is_a, int product, int outer)
 
 // Fragments may overhang their matrices. Along m and n that reaches only sums that are dropped;
 // along k both factors are masked, since the junk in either could be NaN.
-template <typename T, int kFragments, bool kAMajor, bool kBMajor>
+template <typename T, typename V, int kFragments>
 HALFOPS_DEVICE void Multiply(const SmallPlan& p, Part part, Tile tile, const char* shared,
-                             Sums<kFragments>& sums, std::bool_constant<kAMajor> /*tag*/,
-                             std::bool_constant<kBMajor> /*tag*/) {
+                             Sums<kFragments>& sums) {
+  constexpr bool kAMajor = V::kAMajor;
+  constexpr bool kBMajor = V::kBMajor;
   const char* a = shared + FirstRow<kAMajor>(p.a, true, tile.product, part.top + tile.row);
   const char* b = shared + FirstRow<kBMajor>(p.b, false, tile.product, tile.column);
-  const bool tall = tile.row + kFragment < part.rows;
-  const bool broad = tile.column + kFragment < p.n;
-  const auto step = [&](uint32_t low_mask, uint32_t high_mask) {
+  const bool is_tall = tile.row + kFragment < part.rows;
+  const bool is_broad = tile.column + kFragment < p.n;
+  const auto step = [&](bool tall, bool broad, uint32_t low_mask, uint32_t high_mask) {
     Chunk left[kFragments];
     Chunk right[kFragments];
 #pragma unroll
@@ -73,11 +79,20 @@ HALFOPS_DEVICE void Multiply(const SmallPlan& p, Part part, Tile tile, const cha
     a += kFragment * (kAMajor ? p.a.pitch : 2);
     b += kFragment * (kBMajor ? p.b.pitch : 2);
   };
+  int left = p.k;
+  // With no choices, the loads of one step overlap the sums of the last. That takes registers.
+  if (V::kSingle && is_tall && is_broad) {
 #pragma unroll 1
-  for (int left = p.k; left >= kFragment; left -= kFragment) step(~0U, ~0U);
+    for (; left >= 2 * kFragment; left -= 2 * kFragment) {
+      step(true, true, ~0U, ~0U);
+      step(true, true, ~0U, ~0U);
+    }
+  }
+#pragma unroll 1
+  for (; left >= kFragment; left -= kFragment) step(is_tall, is_broad, ~0U, ~0U);
   const int tail = p.k & (kFragment - 1);
   const int mine = tail - Lane() % 4 * 2;
-  if (tail != 0) step(MaskOfFirst(mine), MaskOfFirst(mine - 8));
+  if (tail != 0) step(is_tall, is_broad, MaskOfFirst(mine), MaskOfFirst(mine - 8));
 }
 
 // Calls `visit(offset, room, first, second)` for each of this lane's pairs of neighbouring sums in
@@ -136,15 +151,6 @@ HALFOPS_DEVICE void Stage(const SmallPlan& p, Part part, Tile tile, char* shared
               kForm == Form::kFloats ? 4 : 2, sums, store_pair);
 }
 
-// Calls `use(a_major, b_major)` with the operands' layouts as constants.
-template <typename Use>
-HALFOPS_DEVICE void WithLayouts(const SmallPlan& p, Use use) {
-  constexpr std::true_type kYes;
-  constexpr std::false_type kNo;
-  if (p.a.k_major) return p.b.k_major ? use(kYes, kYes) : use(kYes, kNo);
-  return p.b.k_major ? use(kNo, kYes) : use(kNo, kNo);
-}
-
 template <typename T, int kFragments>
 HALFOPS_DEVICE void Finish(const SmallPlan& p, Part part, Tile tile, char* shared, int phase,
                            bool plain, Sums<kFragments>& sums) {
@@ -166,43 +172,50 @@ HALFOPS_DEVICE void Finish(const SmallPlan& p, Part part, Tile tile, char* share
          : Stage<T, kHalves>(p, part, tile, shared, phase, p.swizzle, sums);
 }
 
-// Computes and stages this warp's tiles of a band, which starts at `phase` in its first chunk.
-template <typename T, int kFragments>
+// Computes and stages a tile of a band, which starts at `phase` in its first chunk.
+template <typename T, typename V>
+HALFOPS_DEVICE void ComputeTile(const SmallPlan& p, Part part, Tile tile, char* shared, int phase,
+                                bool plain) {
+  Sums<V::kFragments> sums = {};
+  Multiply<T, V>(p, part, tile, shared, sums);
+  Finish<T>(p, part, tile, shared, phase, plain, sums);
+}
+
+// Likewise for all of this warp's tiles.
+template <typename T, typename V>
 HALFOPS_DEVICE void ComputeBand(const SmallPlan& p, Part part, int warp, char* shared, int phase) {
-  constexpr int kSide = kFragments * kFragment;
+  constexpr int kSide = V::kFragments * kFragment;
   const int member = Divide(warp, p.teams);
   const int team = warp - member * p.teams.value;
   const auto for_each_product = [&](auto visit) {
 #pragma unroll 1
-    for (int product = team; product < part.products; product += p.teams.value) visit(product);
+    for (int product = team; product < part.products; product += p.teams.value) {
+      visit(product);
+      if (V::kSingle) break;
+    }
   };
   const auto for_each_place = [&](auto visit) {
 #pragma unroll 1
     for (int i = member; Divide(i, p.tiles_across) * kSide < part.rows; i += p.team_warps) {
       const int down = Divide(i, p.tiles_across);
       visit(down * kSide, (i - down * p.tiles_across.value) * kSide);
+      if (V::kSingle) break;
     }
   };
 
   // A small tile costs less than finding it. With the products innermost, and no choices left in
   // the loop, the compiler finds it once. Large tiles have no registers to spare for that.
-  if (kFragments == 1 && p.plain) {
-    return WithLayouts(p, [&](auto... majors) {
-      for_each_place([&](int row, int column) {
-        for_each_product([&](int product) {
-          Sums<kFragments> sums = {};
-          Multiply<T>(p, part, {product, row, column}, shared, sums, majors...);
-          Finish<T>(p, part, {product, row, column}, shared, phase, true, sums);
-        });
+  if (V::kFragments == 1 && p.plain) {
+    return for_each_place([&](int row, int column) {
+      for_each_product([&](int product) {
+        ComputeTile<T, V>(p, part, {product, row, column}, shared, phase, true);
       });
     });
   }
+  const bool plain = V::kSingle || (V::kFragments > 1 && p.plain);
   for_each_product([&](int product) {
     for_each_place([&](int row, int column) {
-      const Tile tile{product, row, column};
-      Sums<kFragments> sums = {};
-      WithLayouts(p, [&](auto... majors) { Multiply<T>(p, part, tile, shared, sums, majors...); });
-      Finish<T>(p, part, tile, shared, phase, kFragments > 1 && p.plain, sums);
+      ComputeTile<T, V>(p, part, {product, row, column}, shared, phase, plain);
     });
   });
 }
