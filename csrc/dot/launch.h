@@ -1,7 +1,9 @@
 // The kernels that serve products beside BLAS. jax_halfops/_dot_paths.py chooses among them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "gpu/blas.h"
 
@@ -10,6 +12,14 @@ namespace halfops::dot {
 // Multiplies half matrices on tensor cores, always with float32 sums. One matrix of b and 16 rows
 // of op(a) and of d must fit in shared memory. Defined where HALFOPS_HAS_MMA is 1.
 Status MultiplySmall(const gpu::Gemm& gemm, gpu::Stream stream);
+
+// Multiplies half matrices with float32 sums, where m or n is 1.
+Status MultiplyVector(const gpu::Gemm& gemm, gpu::Stream stream);
+
+// gelu(a b + c) by BLAS, and right on every input. All are of one half type, c is one row, and
+// nothing is transposed or scaled. The first 2 KiB of the workspace do not go to BLAS.
+// Defined where HALFOPS_HAS_EPILOGUES is 1.
+Status MultiplyWithGelu(gpu::Gemm gemm, std::span<std::byte> workspace, gpu::Stream stream);
 
 // Rewrites one product as a batch whose rows are aligned to `period` elements: those of d if b is
 // transposed, else those of a. With s = -width mod period, row r keeps only the columns from

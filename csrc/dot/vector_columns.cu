@@ -1,0 +1,135 @@
+// A matrix times a vector, where the sum runs down the matrix's columns. A block takes a strip of
+// them. Each thread walks down one column of chunks, and the block adds the parts in a fixed order.
+#include <algorithm>
+#include <cstdint>
+
+#include "dot/vector_access.h"
+
+namespace halfops::dot {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kFewestThreads = 128;  // Of a block with enough rows.
+constexpr int kLoadsInFlight = 6;    // Fewer leave memory idle; more cost occupancy.
+constexpr int kBankShift = 4;        // Keeps the parts of neighbouring columns in different banks.
+
+struct ColumnsPlan {
+  VectorProduct p;
+  uint32_t strips;  // Of each product.
+  uint32_t width;   // Of a strip, but for the last.
+  uint32_t across;  // The chunks that a strip touches in a row.
+  int slab_bits;    // The block's threads cover 2 to this power of slabs of 8 rows.
+};
+
+template <typename T, bool kAligned>
+HALFOPS_KERNEL(kMostThreads, 1)
+void ColumnsKernel(ColumnsPlan plan) {
+  const VectorProduct& p = plan.p;
+  const uint32_t product = gpu::BlockIndex() / plan.strips;
+  const uint32_t left = gpu::BlockIndex() % plan.strips * plan.width;
+  const uint32_t width = std::min(plan.width, p.outputs - left);
+  const uintptr_t corner = p.matrix + 2 * (product * p.matrix_stride + left);
+  const auto phase_of = [&](uint32_t row) -> uint32_t {
+    return kAligned ? 0 : (static_cast<uint32_t>(corner) / 2 + row * p.outputs) % kChunkHalves;
+  };
+  const int down = 8 << plan.slab_bits;
+  const uint32_t top = gpu::ThreadIndex() / plan.across;
+  const uint32_t place = gpu::ThreadIndex() % plan.across * kChunkHalves;
+
+  const uint64_t step = uint64_t{p.outputs} * (2 * down);
+  uintptr_t at = corner + 2 * (uint64_t{top} * p.outputs + place - phase_of(top));
+  const T* vector = reinterpret_cast<const T*>(p.vector) + product * p.vector_stride + top;
+  const bool works = top < static_cast<uint32_t>(down) && place < phase_of(top) + width;
+  float sums[kChunkHalves] = {};
+#pragma unroll 1
+  for (int rows = works ? static_cast<int>((p.k + down - 1 - top) >> (3 + plan.slab_bits)) : 0;
+       rows > 0;
+       rows -= kLoadsInFlight, at += kLoadsInFlight * step, vector += kLoadsInFlight * down) {
+    T factors[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) factors[i] = i < rows ? vector[i * down] : T{};
+    Chunk chunks[kLoadsInFlight];
+    LoadChunks<kAligned>(p, at, step, std::min(rows, int{kLoadsInFlight}), chunks);
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+#pragma unroll
+      for (int j = 0; j < kChunkHalves; ++j) {
+        sums[j] = fmaf(gpu::Unpack<T>(chunks[i], j), gpu::ToFloat(factors[i]), sums[j]);
+      }
+    }
+  }
+
+  auto* table = static_cast<float*>(gpu::SharedMemory());
+  const int pitch = gpu::ThreadCount() + kBankShift;
+#pragma unroll
+  for (int j = 0; j < kChunkHalves; ++j) table[j * pitch + gpu::ThreadIndex()] = sums[j];
+  gpu::SyncBlock();
+
+  // Neighbouring lanes take eight parts each of one column.
+  const int slabs = 1 << plan.slab_bits;
+  const uint32_t column = gpu::ThreadIndex() >> plan.slab_bits;
+  const int member = gpu::ThreadIndex() & (slabs - 1);
+  float sum = 0;
+  if (column < width) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t row = member + i * slabs;
+      const uint32_t moved = column + phase_of(row);
+      sum += table[moved % kChunkHalves * pitch + row * plan.across + moved / kChunkHalves];
+    }
+  }
+  sum = SumOfLanes<1>(sum, slabs);
+  if (column < width && member == 0) StoreOutput<T>(p, product, left + column, sum);
+}
+
+int ThreadsOf(const ColumnsPlan& plan) {
+  return static_cast<int>(plan.across) * 8 << plan.slab_bits;
+}
+
+// Even strips that touch at most `across` chunks.
+ColumnsPlan Strips(const VectorProduct& p, int across) {
+  const int overhang = p.aligned ? 0 : kChunkHalves - 1;
+  const int64_t outputs = p.outputs;
+  const int64_t even = CeilDiv(outputs, CeilDiv(outputs, across * kChunkHalves - overhang));
+  const int64_t width = p.aligned ? RoundUp(even, kChunkHalves) : even;
+  return {p, static_cast<uint32_t>(CeilDiv(outputs, width)), static_cast<uint32_t>(width),
+          static_cast<uint32_t>(CeilDiv(width + overhang, kChunkHalves)), 0};
+}
+
+// Strips are a cache line wide, unless that leaves most multiprocessors without one. Blocks are no
+// taller than it takes to keep the device busy, since adding their parts is all overhead.
+ColumnsPlan PlanColumns(const VectorProduct& p, const gpu::Device& device) {
+  int across = 8;
+  while (across > (p.aligned ? 2 : 4) &&
+         p.batch * Strips(p, across).strips < device.multiprocessors / 2) {
+    across /= 2;
+  }
+  ColumnsPlan plan = Strips(p, across);
+  for (; (2 << plan.slab_bits) <= gpu::kLanes; ++plan.slab_bits) {
+    const int64_t threads = ThreadsOf(plan);
+    const bool busy =
+        threads >= kFewestThreads &&
+        2 * p.batch * plan.strips * threads > int64_t{kBusyThreads} * device.multiprocessors;
+    if (busy || 2 * threads > kMostThreads || p.k <= (8U * kLoadsInFlight << plan.slab_bits)) break;
+  }
+  return plan;
+}
+
+template <typename T>
+Status LaunchColumns(const ColumnsPlan& plan, gpu::Stream stream) {
+  const int threads = RoundUp(ThreadsOf(plan), gpu::kLanes);
+  const gpu::Grid grid{plan.p.batch * plan.strips, threads,
+                       sizeof(float) * kChunkHalves * (threads + kBankShift)};
+  return gpu::Launch(plan.p.aligned ? ColumnsKernel<T, true> : ColumnsKernel<T, false>, grid,
+                     stream, plan);
+}
+
+}  // namespace
+
+Status SumColumns(const VectorProduct& p, const gpu::Device& device, gpu::Stream stream) {
+  const ColumnsPlan plan = PlanColumns(p, device);
+  return p.input == DType::kFloat16 ? LaunchColumns<Half>(plan, stream)
+                                    : LaunchColumns<BFloat16>(plan, stream);
+}
+
+}  // namespace halfops::dot
