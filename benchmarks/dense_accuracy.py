@@ -7,12 +7,12 @@ import numpy as np
 import jax_halfops as ho
 from tests import gelu_oracle as oracle
 
-_SIDE = 128  # Of a product large enough for BLAS.
+_ROWS, _DEPTH = 512, 8  # A product for which dense is one call.
 
 
 def _through_dense(inputs: np.ndarray) -> jax.Array:
     """The inputs are the bias of a product of zeros."""
-    x, w = (jnp.zeros((_SIDE, columns), inputs.dtype) for columns in (_SIDE, inputs.size))
+    x, w = (jnp.zeros(shape, inputs.dtype) for shape in [(_ROWS, _DEPTH), (_DEPTH, inputs.size)])
     return ho.dense(x, w, inputs, activation="gelu")[0]
 
 

@@ -71,7 +71,11 @@ def _dense(
     if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
         raise ValueError(
             f"{_OP}: x must be [..., in] and w [in, out], got {describe(x)} and {describe(w)}"
-            + "; batched_dot takes a stack of weights" * (w.ndim > 2)
+            + (
+                "; batched_dot takes a stack of weights"
+                if w.ndim > 2
+                else "; reshape or transpose w"
+            )
         )
     if bias is not None and bias.dtype != bool and options.preferred_element_type is None:
         options = options._replace(preferred_element_type=_arguments.promoted(_OP, x, w, bias))
@@ -119,9 +123,13 @@ def _run_path(
     row = bias[0] if bias else jnp.zeros((1, 1, spec.sizes(x, w)[1]), spec.dtype)
     problem = _dot_paths.Problem.of(x, w, row, spec=spec)
     path = _dot_paths.choose_path(problem, allow_xla=allow_xla)
-    if path == "blas" and problem.is_aligned and _dot_native.adds_bias(row, spec=spec):
-        return _dot_native.blas(x, w, row, spec=spec, gelu=True)
-    return _in_two_steps(x, w, *bias, spec=spec, implementation=None if allow_xla else "native")
+    can_fuse = path == "blas" and problem.is_aligned and _dot_native.adds_bias(row, spec=spec)
+    plain = not (spec.half_sums or spec.transpose_a or spec.transpose_b)
+    if can_fuse and plain and _dot_paths.fusing_gelu_pays(problem):
+        return _dot_native.blas_gelu(x, w, row, spec=spec)
+    # XLA may leave the end of its product to a second kernel, counting on fusing what follows.
+    product = _dot_primitive.run_path(x, w, spec=spec, allow_xla=path == "xla")
+    return fast_gelu(product, *bias, implementation=None if allow_xla else "native")
 
 
 def _sharded(split: _sharding.Split, *operands: jax.Array, **params: Any) -> Any:

@@ -1,6 +1,7 @@
 """A product as our custom calls. Operands have rank 3, and no size is zero."""
 
 import enum
+import functools
 from typing import Any
 
 import jax
@@ -10,13 +11,12 @@ from jax import lax
 
 from jax_halfops import _dot_paths, _dot_types, _native
 from jax_halfops._dot_layout import Spec
-from jax_halfops._dot_paths import SMALL_TARGET
+from jax_halfops._dot_paths import LONGEST_SIDE, SMALL_TARGET
 
 BIAS_TARGET = "jax_halfops_bias_dot_v1"
 
-# What cuBLAS recommends from Hopper on, and room to align it.
-_WORKSPACE = jax.ShapeDtypeStruct(((32 << 20) + 256,), np.uint8)
-_LONGEST_SIDE = 2**31 - 1
+# What cuBLAS recommends from Hopper on, and room to align it and for csrc/dot/gelu_guard.cu.
+_WORKSPACE = jax.ShapeDtypeStruct(((32 << 20) + 4096,), np.uint8)
 
 
 class _Arithmetic(enum.IntEnum):
@@ -43,33 +43,37 @@ def _attributes(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _check_sides(a: jax.Array, b: jax.Array) -> None:
-    if any(isinstance(side, int) and side > _LONGEST_SIDE for side in (*a.shape[1:], *b.shape[1:])):
+def check_sides(a: Any, b: Any) -> None:
+    if any(
+        isinstance(side, int) and side > LONGEST_SIDE for side in (*a.shape[-2:], *b.shape[-2:])
+    ):
         raise ValueError(
             f"batched_dot: the kernels take matrices with fewer than 2**31 rows and columns, got "
-            f"{a.shape[1:]} and {b.shape[1:]}; split them, or use implementation='xla'"
+            f"{a.shape[-2:]} and {b.shape[-2:]}; split them, or use implementation=None"
         )
 
 
-def small(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
-    _check_sides(a, b)
-    result = jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype)
-    call = jax.ffi.ffi_call(SMALL_TARGET, result)
+def _call_kernel(target: str, a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
+    check_sides(a, b)
+    call = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype))
     return call(a, b, *c, beta=np.float32(spec.beta), **_attributes(spec))
+
+
+small = functools.partial(_call_kernel, SMALL_TARGET)
+vector = functools.partial(_call_kernel, "jax_halfops_vector_dot_v1")
 
 
 def _call_blas(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
     a, b, *_ = operands
-    _check_sides(a, b)
+    check_sides(a, b)
     results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
     attributes |= _attributes(spec) | {"arithmetic": np.int32(_arithmetic(a, spec))}
     return jax.ffi.ffi_call(target, results)(*operands, **attributes)[0]
 
 
-def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, gelu: bool = False) -> jax.Array:
-    """`gelu` follows the sum, and needs `adds_bias`."""
+def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
     if adds_bias(*c, spec=spec):
-        return _call_blas(BIAS_TARGET, a, b, *c, spec=spec, gelu=gelu)
+        return _call_blas(BIAS_TARGET, a, b, *c, spec=spec)
     c = tuple(jnp.broadcast_to(x, spec.result_shape(a, b)) for x in c)
     return _call_blas("jax_halfops_dot_v1", a, b, *c, spec=spec, beta=np.float32(spec.beta))
 
@@ -79,6 +83,13 @@ def adds_bias(*c: jax.Array, spec: Spec) -> bool:
     return (
         BIAS_TARGET in _native.TARGETS and spec.beta == 1 and [x.shape[:2] for x in c] == [(1, 1)]
     )
+
+
+def blas_gelu(a: jax.Array, b: jax.Array, bias: jax.Array, *, spec: Spec) -> jax.Array:
+    """`gelu(a @ b + bias)` in one half type, with float32 sums. It needs `adds_bias`."""
+    check_sides(a, b)
+    results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
+    return jax.ffi.ffi_call("jax_halfops_gelu_dot_v1", results)(a, b, bias)[0]
 
 
 def _resize(x: jax.Array, rows: int, columns: int) -> jax.Array:

@@ -10,8 +10,9 @@ from jax_halfops._dot_layout import Spec
 
 SMALL_TARGET = "jax_halfops_small_dot_v1"
 STAGGER_PERIOD = 16
+LONGEST_SIDE = 2**31 - 1
 
-Path = Literal["small", "staggered_n", "staggered_k", "padded", "blas", "xla"]
+Path = Literal["vector", "small", "staggered_n", "staggered_k", "padded", "blas", "xla"]
 
 _ALIGNMENT = 16  # BLAS's fast kernels need rows that are multiples of this many bytes.
 _PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
@@ -127,7 +128,20 @@ def _suits_small_kernel(p: Problem) -> bool:
     return p.n > 1
 
 
+def _suits_vector_kernels(p: Problem) -> bool:
+    """They spend a team of threads on each sum, and never split one among blocks."""
+    if p.itemsize != 2 or not p.has_vector:
+        return False
+    outputs = p.m * p.n
+    along_rows = p.spec.transpose_b if p.m == 1 else not p.spec.transpose_a
+    if p.batch * outputs < 768:
+        return p.k <= (32768 if along_rows or outputs == 1 else 2048)
+    return p.k >= 16 and outputs * p.k >= 1024
+
+
 def _native_path(p: Problem) -> Path:
+    if _suits_vector_kernels(p):
+        return "vector"
     if _suits_small_kernel(p):
         return "small"
     # Staggering saves the copy of one huge matrix, but takes five launches and shortens m.
@@ -143,7 +157,7 @@ def _native_path(p: Problem) -> Path:
 
 def _xla_is_faster(p: Problem, path: Path) -> bool:
     """docs/batched_dot.md lists these classes."""
-    if p.spec.half_sums and path != "small":
+    if path == "vector" or (p.spec.half_sums and path != "small"):
         return False  # XLA cannot sum in half.
     if p.has_vector:
         return True
@@ -162,7 +176,15 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
     return False
 
 
+def fusing_gelu_pays(p: Problem) -> bool:
+    """It saves a pass over the result, but csrc/dot/gelu_guard.cu makes one over the operands."""
+    a, b, result = p.bytes
+    return 1.5 * result > a + b + 28e6
+
+
 def choose_path(p: Problem, *, allow_xla: bool) -> Path:
+    if allow_xla and max(p.m, p.n, p.k) > LONGEST_SIDE:
+        return "xla"
     if SMALL_TARGET not in _native.TARGETS:
         return "blas"
     path = _native_path(p)

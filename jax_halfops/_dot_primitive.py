@@ -131,7 +131,9 @@ def native_form(
     return _with_summed_axes(multiply, *operands, spec=spec)
 
 
-def abstract_eval(*operands: Any, spec: Spec, **_: Any) -> Any:
+def abstract_eval(*operands: Any, spec: Spec, implementation: Implementation) -> Any:
+    if implementation == "native":
+        _dot_native.check_sides(*operands[:2])
     return operands[0].update(shape=spec.result_shape(*operands), dtype=spec.dtype, weak_type=False)
 
 

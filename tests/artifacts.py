@@ -12,6 +12,7 @@ from typing import NamedTuple
 import dot_oracle
 import gelu_oracle
 import jax
+import numpy as np
 import top_k_oracle
 from dot_oracle import BF16, F16, F32, normal
 
@@ -82,6 +83,11 @@ def _product(path, shapes, dtype, **options):
     )
 
 
+def _check_gelu_dot(y, *operands):
+    exact = gelu_oracle.value(dot_oracle.product(*operands))
+    np.testing.assert_allclose(y, exact, rtol=2**-10, atol=1e-4)
+
+
 def _both(first, second):
     count = len(first.operands)
 
@@ -111,6 +117,15 @@ ARTIFACTS = {
         "blas", ["b, 40, 24", "b, 40, 16", "b, 24, 16"], F16, transpose_a=True, **_SCALED
     ),
     "jax_halfops_bias_dot_v1": _product("blas", ["1, 8*b, 40", "1, 40, 16", "1, 1, 16"], BF16),
+    "jax_halfops_gelu_dot_v1": Artifact(
+        functools.partial(_dot_native.blas_gelu, spec=Spec(F16)),
+        [(shape, F16) for shape in ["1, 8*b, 40", "1, 40, 16", "1, 1, 16"]],
+        _check_gelu_dot,
+    ),
+    "jax_halfops_vector_dot_v1": _both(
+        _product("vector", ["b, 1, 40", "b, 40, 21", "1, 1, 21"], F16, **_SCALED),
+        _product("vector", ["b, 9, 31", "b, 1, 31"], BF16, transpose_b=True),
+    ),
     "jax_halfops_small_dot_v1": _product(
         "small", ["b, 9, 7", "b, 5, 7", "b, 9, 5"], BF16, transpose_b=True, **_SCALED
     ),

@@ -29,13 +29,13 @@ def _gelu_backward(operands, results, *, approximate, has_bias, has_gate, **want
     gelu_oracle.assert_gradients_match(inputs, operands[-1], gradients, approximate)
 
 
-def _product(operands, results, *, arithmetic=0, gelu=False, **options):
-    assert (arithmetic, gelu) == (0, False), "the oracle takes plain float32 sums"
+def _product(operands, results, *, arithmetic=0, **options):
+    assert arithmetic == 0, "the oracle takes plain float32 sums"
     dot_oracle.assert_rounded_once(results[0], *operands, **options)
 
 
 _CHECKS = {"top_k": _top_k, "gelu": _gelu, "gelu_backward": _gelu_backward}
-_CHECKS |= dict.fromkeys(["dot", "bias_dot", "small_dot"], _product)
+_CHECKS |= dict.fromkeys(["dot", "bias_dot", "small_dot", "vector_dot"], _product)
 
 
 def check(calls):

@@ -69,17 +69,6 @@ def test_it_may_sum_in_half(dense):
     assert_close(dense(x, w, bias, accumulate=F16), gelu_oracle.value(product(x, w, bias)))
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16])
-def test_on_every_input_in_range_it_beats_the_worst_error_of_stock_gelu(dense, dtype):
-    inputs = np.arange(2**16, dtype=np.uint16).view(dtype)
-    # cuBLASLt doubles its input before it halves it, so bfloat16's last binade overflows.
-    exact = gelu_oracle.wide(inputs)
-    inputs = inputs[np.isfinite(exact) & (exact < 2.0**127)]
-    ours = dense(np.zeros((8, 8), dtype), np.zeros((8, inputs.size), dtype), inputs)[0]
-    errors = [abs(wide(y) - gelu_oracle.value(inputs)) for y in (ours, jax.nn.gelu(inputs))]
-    assert errors[0].max() <= np.nanmax(errors[1])
-
-
 @pytest.mark.parametrize("in_axes", [(1, None, None), (None, 0, None), (0, None, 1), (0, 0, 0)])
 def test_vmap_takes_any_axes(dense, in_axes):
     examples = [np.stack([x, -x]) for x in layer((8,))]

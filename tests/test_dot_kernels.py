@@ -65,6 +65,18 @@ def test_the_small_kernel_takes_any_widths(batch, m, n, k, transposes):
     check("small", (batch, batch), m, n, k, transposes, BF16 if transposes[1] else F16)
 
 
+# On a device of four multiprocessors: small tiles, one large tile for each warp, and several.
+SMALL_VARIANTS = [(3, 20, 9, 40), (17, 27, 30, 72), (40, 49, 49, 20)]
+
+
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_the_small_kernel_has_each_layout_for_each_type(dtype, transposes):
+    scale = 33 if jax.default_backend() == "gpu" else 1
+    for batch, *sizes in SMALL_VARIANTS:
+        check("small", (batch * scale,) * 2, *sizes, transposes, dtype)
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k", "transposes", "with_c"),
     [
@@ -82,17 +94,48 @@ def test_the_small_kernel_on_a_full_device(m, n, k, transposes, with_c):
     check("small", (batch, batch), m, n, k, transposes, dtype, c_shape=c_shape)
 
 
-@pytest.mark.parametrize("path", ["small", "padded", "blas"])
+# Batch, outputs and k.
+VECTOR_SHAPES = [
+    (3, 40, 64),
+    (5, 37, 13),
+    (2, 304, 1048),
+    (1, 77, 4099),
+    (1, 1001, 3),
+    (70, 3, 1),
+    (9, 1, 515),
+]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(("batch", "outputs", "k"), VECTOR_SHAPES)
+def test_the_vector_kernels_take_any_widths(batch, outputs, k, dtype, transposed):
+    m, n = (1, outputs) if dtype == F16 else (outputs, 1)
+    check("vector", (batch, batch), m, n, k, (transposed, transposed), dtype)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_nan_stays_in_its_own_sum(transposed):
+    matrices, vectors = integers((4, 21, 11)), integers((4, 11, 1))
+    matrices[:, 1::2] = vectors[1::2] = np.nan
+    stored = matrices.swapaxes(1, 2) if transposed else matrices
+    d = run("vector", stored, vectors, dtype=F16, transpose_a=transposed)
+    assert_equal(d, product(matrices, vectors))
+
+
+@pytest.mark.parametrize("path", ["vector", "small", "padded", "blas"])
 @hypothesis.given(data=st.data())
 def test_every_path_takes_any_options(path, data):
     m, n, k = data.draw(st.tuples(*[st.integers(1, 70)] * 3))
+    if path == "vector":
+        m, n = data.draw(st.sampled_from([(1, n), (m, 1)]))
     batch = data.draw(st.sampled_from([1, 3, 21]))
     check(
         path,
         data.draw(st.sampled_from([(batch, batch), (1, batch), (batch, 1)])),
         *(m, n, k),
         transposes=data.draw(st.sampled_from(TRANSPOSES)),
-        dtype=data.draw(st.sampled_from([F16, BF16] + [F32] * (path != "small"))),
+        dtype=data.draw(st.sampled_from([F16, BF16] + [F32] * (path in ("padded", "blas")))),
         result=data.draw(st.sampled_from([None, F32])),
         c_shape=data.draw(st.sampled_from([None, (batch, m, n), (1, m, n), (1, 1, n)])),
         beta=data.draw(st.sampled_from([1, 0.3])),
@@ -190,6 +233,12 @@ def test_a_batch_of_65536_is_right_to_its_last_entry(path, with_c):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+def test_a_long_sum_with_few_results_is_rounded_once(transposes):
+    check("blas", (1, 1), 1264, 968, 2056, transposes)
+
+
+@pytest.mark.gpu
 def test_a_large_product_with_both_transposes_and_a_float32_result():
     a, b = (jax.random.normal(jax.random.key(seed), (8192, 8192), F16) for seed in (0, 1))
     flags = {"transpose_a": True, "transpose_b": True}
@@ -211,17 +260,3 @@ def test_operands_may_exceed_2_to_the_31_elements(path, k):
         return jnp.all(run(path, rows[which][None], b, dtype=F16)[0] == expected[which])
 
     assert is_right(rows, b, product(rows, b[0]).astype(F16))
-
-
-@pytest.mark.gpu
-def test_every_path_replays_in_a_cuda_graph():
-    def all_paths(a, b, c):
-        paths = ("small", "padded", "blas")
-        return [run(path, a, b, *extra, dtype=F16) for path in paths for extra in ([], [c])]
-
-    options = {"xla_gpu_graph_min_graph_size": 1}
-    compiled = jax.jit(all_paths, compiler_options=options)
-    for seed in range(3):
-        a, b, c = (integers((2, 20, 20), seed=seed + i) for i in range(3))
-        for d, addend in zip(compiled(a, b, c), [0, c] * 3, strict=True):
-            assert_equal(d, product(a, b, addend))

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 from dot_oracle import BF16, F16, F32, TRANSPOSES
+from lowering import lowered, needs_kernels
 
 import jax_halfops as ho
 from jax_halfops import _dot_paths, _native
 
-pytestmark = pytest.mark.skipif(_native.PLATFORM is None, reason="the kernels are not built")
+pytestmark = needs_kernels
 nvidia = pytest.mark.skipif(
     _dot_paths.SMALL_TARGET not in _native.TARGETS, reason="the kernels are not built for NVIDIA"
 )
@@ -22,8 +23,7 @@ COPIES = r"stablehlo\.(transpose|broadcast_in_dim|while|pad|slice)\b"
 
 
 def lower(function, *shapes, dtype=F16):
-    inputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=(_native.PLATFORM,)).as_text()
+    return lowered(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
 
 
 def calls(text):
@@ -50,7 +50,8 @@ def test_a_large_product_is_one_blas_call(choice):
 @pytest.mark.parametrize(
     ("a", "b", "options", "expected"),
     [
-        ((64, 1, 4096), (64, 4096, 4096), {}, []),
+        ((64, 1, 4096), (64, 4096, 4096), {}, ["vector_dot"]),
+        ((1, 2**20), (2**20, 8), {}, []),
         ((64, 49, 49), (64, 49, 32), {}, []),
         ((8192, 49, 49), (8192, 49, 32), {}, ["small_dot"]),
         ((32768, 8, 8), (32768, 8, 8), {}, ["small_dot"]),
@@ -147,9 +148,10 @@ def test_blas_is_told_how_narrow_it_may_be(dtype, options, precision, arithmetic
 
 
 @pytest.mark.parametrize(("a", "b"), [((2**31,), (2**31,)), ((2**31, 3), (3, 5))])
-def test_a_side_too_long_for_the_kernels_is_refused(a, b):
+def test_a_side_too_long_for_the_kernels_is_refused_or_left_to_xla(a, b):
     with pytest.raises(ValueError, match=r"batched_dot: .*fewer than 2\*\*31 rows"):
-        lower(dot, a, b)
+        jax.eval_shape(dot, *(jax.ShapeDtypeStruct(shape, F16) for shape in (a, b)))
+    assert calls(lower(ho.batched_dot, a, b)) == []
 
 
 def test_the_batch_may_be_symbolic():
@@ -158,9 +160,8 @@ def test_the_batch_may_be_symbolic():
     def gradients(x, w):
         return jax.grad(lambda x, w: dot(dense(x, w), x, transpose_b=True).sum(), (0, 1))(x, w)
 
-    checks = list(map(jax.export.DisabledSafetyCheck.custom_call, _native.TARGETS))
     export = jax.export.export(
-        jax.jit(gradients), platforms=[_native.PLATFORM], disabled_checks=checks
+        jax.jit(gradients), platforms=[_native.PLATFORM], disabled_checks=ho.export_checks()
     )
     assert "dot" in calls(export(x, jnp.ones((512, 512), F16)).mlir_module())
 
@@ -169,17 +170,19 @@ def test_the_batch_may_be_symbolic():
 @pytest.mark.parametrize(
     ("function", "x", "bias", "expected"),
     [
-        (dense, (4, 256, 512), [(384,)], ["bias_dot"]),
-        (dense, (256, 512), [], ["bias_dot"]),
-        (functools.partial(dense, implementation=None), (256, 512), [], ["bias_dot"]),
-        (functools.partial(dense, activation=None), (256, 512), [(384,)], ["bias_dot"]),
-        (jax.vmap(dense, (0, None, None)), (4, 256, 512), [(384,)], ["bias_dot"]),
-        (jax.vmap(dense, (0, None, 0)), (4, 256, 512), [(4, 384)], ["dot", "gelu"]),
-        (functools.partial(dense, approximate=False), (256, 512), [(384,)], ["dot", "gelu"]),
+        (dense, (4, 8192, 512), [(2048,)], ["gelu_dot"]),
+        (dense, (32768, 512), [], ["gelu_dot"]),
+        (functools.partial(dense, implementation=None), (32768, 512), [], ["gelu_dot"]),
+        (functools.partial(dense, activation=None), (256, 512), [(2048,)], ["bias_dot"]),
+        (jax.vmap(dense, (0, None, None)), (4, 8192, 512), [(2048,)], ["gelu_dot"]),
+        (jax.vmap(dense, (0, None, 0)), (4, 8192, 512), [(4, 2048)], ["dot", "gelu"]),
+        (functools.partial(dense, approximate=False), (32768, 512), [], ["dot", "gelu"]),
+        (functools.partial(dense, accumulate=F16), (32768, 512), [], ["dot", "gelu"]),
+        (functools.partial(dense, implementation=None), (256, 512), [(2048,)], ["dot", "gelu"]),
     ],
 )
-def test_dense_is_one_call_where_blas_can_do_it_all(function, x, bias, expected):
-    assert calls(lower(function, x, (512, 384), *bias)) == expected
+def test_dense_is_one_call_where_that_pays(function, x, bias, expected):
+    assert calls(lower(function, x, (512, 2048), *bias)) == expected
 
 
 def test_the_gradients_of_dense_use_our_derivative():

@@ -82,6 +82,10 @@ Status DescribeC(ffi::RemainingArgs rest, const Buffer& d, float beta, bool broa
   return {};
 }
 
+std::span<std::byte> BytesOf(Workspace workspace) {
+  return {static_cast<std::byte*>(workspace->untyped_data()), workspace->size_bytes()};
+}
+
 Status RunBlas(gpu::Gemm gemm, int32_t arithmetic, Workspace workspace, gpu::Stream stream) {
   using enum gpu::Arithmetic;
   gemm.arithmetic = static_cast<gpu::Arithmetic>(arithmetic);
@@ -90,8 +94,7 @@ Status RunBlas(gpu::Gemm gemm, int32_t arithmetic, Workspace workspace, gpu::Str
       (arithmetic != static_cast<int>(kFloat16) || gemm.output != DType::kFloat16)) {
     return Status::Error("the arithmetic does not suit the element types");
   }
-  auto* bytes = static_cast<std::byte*>(workspace->untyped_data());
-  return gpu::blas::Multiply(gemm, {bytes, workspace->size_bytes()}, stream);
+  return gpu::blas::Multiply(gemm, BytesOf(workspace), stream);
 }
 
 Status BlasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
@@ -104,20 +107,36 @@ Status BlasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
 
-Status BiasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
-               bool transpose_a, bool transpose_b, Workspace workspace, int32_t arithmetic,
-               float alpha, bool gelu) {
-  gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
-  HALFOPS_RETURN_IF_ERROR(DescribeC(c, *d, 1, true, gemm));
-  if (c.empty() || c.get<Buffer>(0)->element_count() != static_cast<size_t>(gemm.n)) {
+#if HALFOPS_HAS_EPILOGUES
+Status DescribeBias(ffi::RemainingArgs rest, const Buffer& d, gpu::Gemm& gemm) {
+  HALFOPS_RETURN_IF_ERROR(DescribeC(rest, d, 1, true, gemm));
+  if (rest.empty() || rest.get<Buffer>(0)->element_count() != static_cast<size_t>(gemm.n)) {
     return Status::Error("the bias must be one row");
   }
   gemm.c = {gemm.c.data};
+  gemm.epilogue = gpu::Epilogue::kBias;
+  return {};
+}
+
+Status BiasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
+               bool transpose_a, bool transpose_b, Workspace workspace, int32_t arithmetic,
+               float alpha) {
+  gpu::Gemm gemm{};
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  HALFOPS_RETURN_IF_ERROR(DescribeBias(c, *d, gemm));
   gemm.alpha = alpha;
-  gemm.epilogue = gelu ? gpu::Epilogue::kBiasGelu : gpu::Epilogue::kBias;
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
+
+Status GeluDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
+               Workspace workspace) {
+  gpu::Gemm gemm{};
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, false, false, gemm));
+  HALFOPS_RETURN_IF_ERROR(DescribeBias(c, *d, gemm));
+  if (gemm.output == DType::kFloat32) return Status::Error("the fused GELU takes half types");
+  return dot::MultiplyWithGelu(gemm, BytesOf(workspace), stream);
+}
+#endif
 
 Status StaggeredDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c,
                     ffi::Result<Buffer> d, bool transpose_a, bool transpose_b, Workspace workspace,
@@ -130,17 +149,18 @@ Status StaggeredDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
 
-#if HALFOPS_HAS_MMA
-Status SmallDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
-                bool transpose_a, bool transpose_b, float alpha, float beta) {
+// A product by one of our own kernels.
+template <auto kMultiply>
+Status KernelDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c,
+                 ffi::Result<Buffer> d, bool transpose_a, bool transpose_b, float alpha,
+                 float beta) {
   gpu::Gemm gemm{};
   HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
   HALFOPS_RETURN_IF_ERROR(DescribeC(c, *d, beta, true, gemm));
-  if (gemm.input == DType::kFloat32) return Status::Error("the small kernel takes half types");
+  if (gemm.input == DType::kFloat32) return Status::Error("this kernel takes half types");
   gemm.alpha = alpha;
-  return dot::MultiplySmall(gemm, stream);
+  return kMultiply(gemm, stream);
 }
-#endif
 
 Status Resize(gpu::Stream stream, Buffer from, ffi::Result<Buffer> to) {
   const auto [batch, rows, columns] = ShapeOf(from);
@@ -162,16 +182,18 @@ Status Resize(gpu::Stream stream, Buffer from, ffi::Result<Buffer> to) {
 template <auto kFunction>
 constexpr auto kHandle = [](auto... arguments) { return ToError(kOp, kFunction(arguments...)); };
 
-auto BindProduct() {
+auto BindOperands() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<gpu::Stream>>()
       .Arg<Buffer>()
       .Arg<Buffer>()
       .RemainingArgs()
-      .Ret<Buffer>()
-      .Attr<bool>("transpose_a")
-      .Attr<bool>("transpose_b");
+      .Ret<Buffer>();
 }
+
+auto BindProduct() { return BindOperands().Attr<bool>("transpose_a").Attr<bool>("transpose_b"); }
+
+auto BindKernel() { return BindProduct().Attr<float>("alpha").Attr<float>("beta"); }
 
 auto BindBlas() {
   return BindProduct()
@@ -191,13 +213,17 @@ XLA_FFI_DEFINE_HANDLER(
     {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kBlasDot, kHandle<BlasDot>, BindBlas().Attr<float>("beta"),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kBiasDot, kHandle<BiasDot>, BindBlas().Attr<bool>("gelu"),
+#if HALFOPS_HAS_EPILOGUES
+XLA_FFI_DEFINE_HANDLER(kBiasDot, kHandle<BiasDot>, BindBlas(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kGeluDot, kHandle<GeluDot>, BindOperands().Ret<ffi::BufferR1<ffi::U8>>(),
                        {ffi::Traits::kCmdBufferCompatible});
+#endif
 XLA_FFI_DEFINE_HANDLER(kStaggeredDot, kHandle<StaggeredDot>, BindBlas().Attr<int64_t>("period"),
                        {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kVectorDot, kHandle<KernelDot<dot::MultiplyVector>>, BindKernel(),
+                       {ffi::Traits::kCmdBufferCompatible});
 #if HALFOPS_HAS_MMA
-XLA_FFI_DEFINE_HANDLER(kSmallDot, kHandle<SmallDot>,
-                       BindProduct().Attr<float>("alpha").Attr<float>("beta"),
+XLA_FFI_DEFINE_HANDLER(kSmallDot, kHandle<KernelDot<dot::MultiplySmall>>, BindKernel(),
                        {ffi::Traits::kCmdBufferCompatible});
 #endif
 XLA_FFI_DEFINE_HANDLER(
@@ -210,9 +236,12 @@ XLA_FFI_DEFINE_HANDLER(
 std::vector<Handler> DotHandlers() {
   std::vector<Handler> handlers = {{"jax_halfops_dot_v1", kBlasDot, kPrepare},
                                    {"jax_halfops_staggered_dot_v1", kStaggeredDot, kPrepare},
+                                   {"jax_halfops_vector_dot_v1", kVectorDot},
                                    {"jax_halfops_resize_v1", kResize}};
-  if (gpu::blas::HasEpilogues())
-    handlers.push_back({"jax_halfops_bias_dot_v1", kBiasDot, kPrepare});
+#if HALFOPS_HAS_EPILOGUES
+  handlers.push_back({"jax_halfops_bias_dot_v1", kBiasDot, kPrepare});
+  handlers.push_back({"jax_halfops_gelu_dot_v1", kGeluDot, kPrepare});
+#endif
 #if HALFOPS_HAS_MMA
   handlers.push_back({"jax_halfops_small_dot_v1", kSmallDot});
 #endif

@@ -63,8 +63,6 @@ Gemm PartOf(Gemm gemm, int64_t first) {
 
 }  // namespace
 
-bool HasEpilogues() { return kHasEpilogues; }
-
 Status Prepare() {
   return WithHandle([](Handle /*handle*/) { return Status(); });
 }

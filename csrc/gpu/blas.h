@@ -22,7 +22,8 @@ struct Matrices {
 // The narrowest arithmetic that a product may use. Custom calls hold these numbers.
 enum class Arithmetic : uint8_t { kFloat32 = 0, kTensorFloat32 = 1, kFloat16 = 2 };
 
-// What follows the product. Both others add `c`, which is then one row, in place of beta * c.
+// What follows the product, where HALFOPS_HAS_EPILOGUES is 1. Both others add `c`, which is then
+// one row, in place of beta * c.
 enum class Epilogue : uint8_t { kNone, kBias, kBiasGelu };
 
 // d = alpha * op(a) op(b) + beta * c, where d is [batch, m, n]. No size is zero.
@@ -38,8 +39,6 @@ struct Gemm {
 };
 
 namespace blas {
-
-bool HasEpilogues();
 
 // Creates the current device's handle, which allocates, so call it outside stream capture.
 Status Prepare();

@@ -8,11 +8,11 @@
 #include <string>
 
 #include "gpu/blas.h"
+#include "gpu/blas_choice.h"
 
 namespace halfops::gpu::blas {
 
 using Handle = cublasHandle_t;
-inline constexpr bool kHasEpilogues = true;
 
 inline Status Check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return {};
@@ -84,14 +84,8 @@ Status Set(cublasLtMatmulPreference_t wish, cublasLtMatmulPreferenceAttributes_t
   return Check(cublasLtMatmulPreferenceSetAttribute(wish, name, &value, sizeof(T)));
 }
 
-// The largest power of two, up to 256, that divides the address of every row.
-inline uint32_t AlignmentOf(const Matrices& x, DType dtype) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(x.data) | 256 |
-                        static_cast<uint64_t>((x.row_stride | x.batch_stride) * SizeOf(dtype));
-  return static_cast<uint32_t>(bits & -bits);
-}
-
-inline Status CallLt(Handle handle, const Gemm& g, std::span<std::byte> workspace, Stream stream) {
+inline Status CallLt(Handle handle, const Gemm& g, const Device& device,
+                     std::span<std::byte> workspace, Stream stream) {
   const bool adds_c = g.c.data != nullptr && g.epilogue == Epilogue::kNone;
   const Scalar alpha(g.alpha, g.arithmetic);
   const Scalar beta(adds_c ? g.beta : 0, g.arithmetic);
@@ -140,20 +134,25 @@ inline Status CallLt(Handle handle, const Gemm& g, std::span<std::byte> workspac
   }
 
   auto* lt = reinterpret_cast<cublasLtHandle_t>(handle);  // A cuBLAS handle is also an Lt handle.
-  cublasLtMatmulHeuristicResult_t best;
+  Candidate candidates[kMostCandidates];
   int found = 0;
-  HALFOPS_RETURN_IF_ERROR(Check(cublasLtMatmulAlgoGetHeuristic(
-      lt, &matmul, &layouts[0], &layouts[1], &layouts[2], &layouts[3], &wish, 1, &best, &found)));
+  HALFOPS_RETURN_IF_ERROR(Check(
+      cublasLtMatmulAlgoGetHeuristic(lt, &matmul, &layouts[0], &layouts[1], &layouts[2],
+                                     &layouts[3], &wish, kMostCandidates, candidates, &found)));
   if (found == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED);
+  const Candidate& best = Choose(g, device, std::span(candidates).first(found));
   return Check(cublasLtMatmul(lt, &matmul, alpha.data(), g.b.data, &layouts[0], g.a.data,
                               &layouts[1], beta.data(), c.data, &layouts[2], g.d.data, &layouts[3],
                               &best.algo, workspace.data(), workspace.size(), stream));
 }
 
-// Gemm-ex adds only to d itself, and its manual forbids a zero batch stride.
+// Gemm-ex adds only to d itself, offers no choice of kernel, and may not have a zero batch stride.
 inline Status Call(Handle handle, const Gemm& g, std::span<std::byte> workspace, Stream stream) {
+  Device device{};
+  HALFOPS_RETURN_IF_ERROR(CurrentDevice(device));
   const bool plain = g.c.data == nullptr && g.a.batch_stride != 0 && g.b.batch_stride != 0;
-  return (plain ? CallGemmEx : CallLt)(handle, g, workspace, stream);
+  return plain && !WaitsForCache(g, device) ? CallGemmEx(handle, g, workspace, stream)
+                                            : CallLt(handle, g, device, workspace, stream);
 }
 
 }  // namespace halfops::gpu::blas

@@ -11,7 +11,6 @@
 namespace halfops::gpu::blas {
 
 using Handle = hipblasHandle_t;
-inline constexpr bool kHasEpilogues = false;
 
 inline Status Check(hipblasStatus_t status) {
   if (status == HIPBLAS_STATUS_SUCCESS) return {};

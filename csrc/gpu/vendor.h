@@ -14,12 +14,14 @@
 #include "gpu/hip_intrinsics.h"
 #endif
 #define HALFOPS_RUNTIME(name) hip##name
+#define HALFOPS_HAS_EPILOGUES 0
 #else
 #include <cuda_runtime.h>
 #ifdef __CUDACC__
 #include "gpu/cuda_intrinsics.h"
 #endif
 #define HALFOPS_RUNTIME(name) cuda##name
+#define HALFOPS_HAS_EPILOGUES 1
 #endif
 
 namespace halfops::gpu {

@@ -10,6 +10,7 @@ import gelu_oracle
 import jax
 import numpy as np
 import test_dense
+import test_dense_fused
 import test_dot_kernels
 import test_gelu_shapes
 import test_top_k_kernels
@@ -133,7 +134,7 @@ def dot(path, batches, m, n, k, transposes, dtype, result=None, c_shape=None, **
             *_factors(rng, result, [c_shape] * bool(c_shape)),
         ),
         functools.partial(dot_oracle.assert_rounded_once, **options),
-        may_call_blas=path != "small",
+        may_call_blas=path not in ("small", "vector"),
     )
 
 
@@ -151,6 +152,20 @@ def dense(m, n, k, dtype):
         check,
         may_call_blas=True,
     )
+
+
+def fused_dense(batches, m, n, k, dtype):
+    """dense's single call, whatever the size. Half of all inputs hold an infinity."""
+    shapes = [(batches[0], m, k), (batches[1], k, n), (1, 1, n)]
+
+    def draw(rng):
+        operands = [rng.integers(-2, 3, shape).astype(dtype) for shape in shapes]
+        x = pick(rng, *operands)
+        x.flat[rng.integers(x.size)] = pick(rng, 1, 1, np.inf, -np.inf)
+        return operands
+
+    name = f"fused_dense({batches}, {m=}, {n=}, {k=}, {dtype})"
+    return Case(name, test_dense_fused.fused, draw, test_dense_fused.assert_matches, True)
 
 
 def resize(shape, rows, columns, dtype):
@@ -180,7 +195,9 @@ def one_of_each():
         dot("padded", (1, 1), 65, 131, 77, TRANSPOSES[2], F16, c_shape=(1, 65, 131), beta=0.5),
         dot("staggered_n", (1, 1), 48, 522, 24, TRANSPOSES[1], F16),
         dot("staggered_k", (1, 1), 48, 24, 513, TRANSPOSES[0], BF16),
+        dot("vector", (3, 3), 1, 77, 300, TRANSPOSES[0], F16),
         dense(64, 256, 128, F16),
+        fused_dense((1, 1), 64, 256, 128, F16),
     ]
 
 
@@ -210,6 +227,14 @@ def listed():
     full = [(5, 197, 197, 40), (5, 150, 256, 24), (5, 130, 40, 197), (100, 31, 9, 121)]
     for (batch, *sizes), transposes in zip(full, TRANSPOSES, strict=True):
         cases.append(dot("small", (batch, batch), *sizes, transposes, F16))
+    for transposes, dtype in itertools.product(TRANSPOSES, (F16, BF16)):
+        for batch, *sizes in test_dot_kernels.SMALL_VARIANTS:
+            cases.append(dot("small", (batch, batch), *sizes, transposes, dtype))
+    for batch, outputs, k in test_dot_kernels.VECTOR_SHAPES:
+        for transposes in TRANSPOSES[::3]:
+            cases.append(dot("vector", (batch, batch), 1, outputs, k, transposes, F16))
+            cases.append(dot("vector", (batch, batch), outputs, 1, k, transposes, BF16))
+    cases.append(fused_dense((1, 3), 40, 72, 24, BF16))
     for transposes, dtype in zip(TRANSPOSES, itertools.cycle(DTYPES)):
         cases.append(dot("padded", (3, 1), 37, 150, 9, transposes, dtype))
     return [*cases, resize((3, 37, 150), 40, 192, F16), resize((3, 40, 192), 37, 149, F32)]
@@ -241,6 +266,9 @@ def _random_gelu(rng):
 
 def _random_dot(rng):
     m, n, k = (_size(rng, 300) for _ in range(3))
+    if rng.random() < 0.25:
+        long = _size(rng, 3000)
+        m, n, k = pick(rng, (1, n, long), (m, 1, long), (1, long, k), (long, 1, k))
     batch = _size(rng, max(1, 60_000 // (m * k + k * n + m * n)))
     return dot(
         pick(rng, None, None, None, "padded", "blas"),
@@ -256,6 +284,9 @@ def _random_dot(rng):
 
 
 def _random_dense(rng):
+    if rng.random() < 0.5:
+        sizes = (8 * _size(rng, 32) for _ in range(3))
+        return fused_dense(pick(rng, (1, 1), (2, 2), (1, 2)), *sizes, pick(rng, F16, BF16))
     multiple = pick(rng, 1, 8)
     return dense(*(multiple * _size(rng, 256 // multiple) for _ in range(3)), pick(rng, *DTYPES))
 

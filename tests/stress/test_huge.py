@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import top_k_oracle
-from dot_oracle import BF16, F16, integers
+from dot_oracle import BF16, F16, F32, integers
 
 import jax_halfops as ho
 
@@ -86,8 +86,29 @@ def test_batched_dot_of_many_matrices(side):
     assert repeats(d, (dot_oracle.product(a, b) + 0.0).astype(F16))
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"),
+    [(1, 1001, F16), (50257, 64, BF16), (8, 50257, F16), (1001, 999, F16), (8, 1024, F32)],
+    ids=["vector", "staggered_n", "staggered_k", "padded", "float32"],
+)
+def test_batched_dot_of_many_rows(n, k, dtype):
+    a, b = integers((PERIOD, k), dtype), integers((k, n), dtype)
+    rows = ELEMENTS // max(n, k) // 16 * 16
+    d = ho.batched_dot(repeat(a, rows), b, implementation="native")
+    assert repeats(d + 0.0, (dot_oracle.product(a, b) + 0.0).astype(dtype))
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 1001), (16, 1024)], ids=["vector", "blas"])
+def test_batched_dot_of_many_columns(m, k):
+    a, b = integers((m, k)), integers((PERIOD, k))
+    wide = jax.jit(lambda b: _repeat(b, ELEMENTS // k // 8 * 8).T)(b)
+    d = ho.batched_dot(a, wide, implementation="native")
+    assert repeats(d.T + 0.0, (dot_oracle.product(b, a.T) + 0.0).astype(F16))
+
+
 def test_dense_of_many_rows():
     x, w, bias = integers((PERIOD, 256)), integers((256, 256)), integers((256,))
+    bias[-1] = -np.inf
     y = ho.dense(repeat(x, ELEMENTS // 256), w, bias, activation="gelu", implementation="native")
     exact = gelu_oracle.value(dot_oracle.product(x, w, bias))
     np.testing.assert_allclose(y[:PERIOD], exact, rtol=2**-10, atol=1e-3)

@@ -24,14 +24,13 @@ void Write(void* d, DType dtype, int64_t index, float value) {
   });
 }
 
+// Like cuBLASLt's, it gives NaN for -inf, and overflows from 2^127 on.
 float Gelu(float x) {
   const double scale = std::sqrt(2 / std::numbers::pi);
-  return static_cast<float>(x * (1 + std::tanh(scale * (x + 0.044715 * x * x * x))) / 2);
+  return static_cast<float>(x * (1 + std::tanh(scale * (x + 0.044715 * x * x * x)))) / 2;
 }
 
 }  // namespace
-
-bool HasEpilogues() { return kLanes == 32; }
 
 Status Prepare() { return {}; }
 

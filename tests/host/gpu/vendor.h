@@ -12,6 +12,8 @@
 #include "gpu/types.h"
 #include "xla/ffi/api/ffi.h"
 
+#define HALFOPS_HAS_EPILOGUES (HALFOPS_LANES == 32)
+
 namespace halfops::gpu {
 
 inline constexpr const char* kPlatform = "cpu";
