@@ -74,6 +74,12 @@ class Problem(NamedTuple):
         return min(self.m, self.n) == 1
 
     @property
+    def sums_along_rows(self) -> bool:
+        """Of the matrix, where the other operand is a vector."""
+        k_is_width = self.spec.transpose_b if self.m == 1 else not self.spec.transpose_a
+        return k_is_width or self.m == self.n
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -115,7 +121,9 @@ def _padding_pays(p: Problem) -> bool:
         return False  # Without tensor cores, BLAS takes any alignment.
     sizes = zip((p.m, p.n, p.k), (p.padded.m, p.padded.n, p.padded.k), strict=True)
     in_words = all(size == wide or size * p.itemsize % 4 == 0 for size, wide in sizes)
-    return p.flops / (2e8 if in_words else 1e8) > _copies_us(p)  # The microseconds that BLAS loses.
+    # On misaligned rows BLAS has less throughput, and waits longer for each step of a sum.
+    lost_us = p.flops / (2e8 if in_words else 1e8) + min(p.k, 4096) / 80
+    return lost_us > _copies_us(p)
 
 
 def _suits_small_kernel(p: Problem) -> bool:
@@ -133,9 +141,8 @@ def _suits_vector_kernels(p: Problem) -> bool:
     if p.itemsize != 2 or not p.has_vector:
         return False
     outputs = p.m * p.n
-    along_rows = p.spec.transpose_b if p.m == 1 else not p.spec.transpose_a
     if p.batch * outputs < 768:
-        return p.k <= (32768 if along_rows or outputs == 1 else 2048)
+        return p.k <= (32768 if p.sums_along_rows else 4096)
     return p.k >= 16 and outputs * p.k >= 1024
 
 
@@ -157,18 +164,21 @@ def _native_path(p: Problem) -> Path:
 
 def _xla_is_faster(p: Problem, path: Path) -> bool:
     """docs/batched_dot.md lists these classes."""
-    if path == "vector" or (p.spec.half_sums and path != "small"):
+    if p.spec.half_sums and path != "small":
         return False  # XLA cannot sum in half.
+    if path == "vector":
+        # Our teams of threads come in powers of two, so other rows leave some of them idle.
+        return p.sums_along_rows and 48 <= p.k <= 6000 and p.k.bit_count() > 1
     if p.has_vector:
-        return True
+        return p.itemsize != 2 or p.k <= 32768 or p.m * p.n < 64
+    if p.batches[0] != p.batches[1] and (path == "small" or p.is_aligned):
+        return False  # XLA transposes the other operand or the result.
     if path == "small":
         # XLA's kernels start a microsecond or two sooner, but spend a block on every product.
-        brief = sum(p.bytes) < 48e6 and p.batch < 16384
+        brief = sum(p.bytes) < 60e6 and p.batch < 16384
         return brief or p.n * p.k > 24000
-    if p.batches[0] != p.batches[1]:
-        return False  # XLA transposes the other operand or the result.
     if path == "padded":
-        return p.flops < max(1.5e10, 4e8 * _copies_us(p))
+        return p.flops < max(5e9, 3e8 * _copies_us(p))
     if path == "blas":
         # XLA times several kernels where BLAS guesses, but may need a float32 result to round once.
         plain = rounds_last((p.m, p.n, p.k), p.has_c, p.spec)
