@@ -239,6 +239,20 @@ def test_a_long_sum_with_few_results_is_rounded_once(transposes):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batches", "transposes", "options"),
+    [
+        ((5, 5), (False, True), {"dtype": BF16}),
+        ((1, 5), (True, False), {"result": F32}),
+        ((5, 1), (True, True), {"c_shape": (5, 776, 584), "beta": 0.3}),
+        ((5, 5), (False, False), {"c_shape": (1, 1, 584)}),
+    ],
+)
+def test_a_product_whose_kernel_we_choose_takes_any_options(batches, transposes, options):
+    check("blas", batches, 776, 584, 520, transposes, **options)
+
+
+@pytest.mark.gpu
 def test_a_large_product_with_both_transposes_and_a_float32_result():
     a, b = (jax.random.normal(jax.random.key(seed), (8192, 8192), F16) for seed in (0, 1))
     flags = {"transpose_a": True, "transpose_b": True}

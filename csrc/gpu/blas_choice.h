@@ -1,35 +1,28 @@
-// Which of cuBLASLt's candidate kernels runs a product. Handlers cannot time them, and the first is
-// usually the best, but for two kinds of product an H100 runs another one faster.
+// Which of cuBLASLt's candidate kernels runs a product. Handlers cannot time them, and its own
+// ranking overlooks the traffic through L2, so a model ranks them again. The model's constants were
+// fitted to random products on an H100.
 #pragma once
 
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "gpu/blas.h"
+#include "gpu/blas_shapes.h"
 
 namespace halfops::gpu::blas {
 
 using Candidate = cublasLtMatmulHeuristicResult_t;
 inline constexpr int kMostCandidates = 8;
 
-// The largest power of two, up to 256, that divides the address of every row.
-inline uint32_t AlignmentOf(const Matrices& x, DType dtype) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(x.data) | 256 |
-                        static_cast<uint64_t>((x.row_stride | x.batch_stride) * SizeOf(dtype));
-  return static_cast<uint32_t>(bits & -bits);
-}
-
-// A long sum with few results gives each multiprocessor one small tile, and they all wait for L2.
-// Rows that start within a cache line make that so for larger tiles too.
-inline bool WaitsForCache(const Gemm& g, const Device& device) {
-  const bool ragged = std::min(AlignmentOf(g.a, g.input), AlignmentOf(g.b, g.input)) < 64;
-  const int64_t largest_tile = ragged ? 24 << 10 : 8 << 10;
-  return g.input != DType::kFloat32 && g.batch == 1 && g.k >= 2048 && std::min(g.m, g.n) >= 256 &&
-         g.m * g.n <= largest_tile * device.multiprocessors;
+// Whether the product is of the kind that the model was fitted to.
+inline bool CanRank(const Gemm& g, const Device& device) {
+  return device.generation == 9 && g.input != DType::kFloat32 &&
+         (g.a.row_stride | g.b.row_stride | g.d.row_stride) % 8 == 0 && std::min(g.m, g.n) >= 256 &&
+         g.k >= 384 && g.batch * g.m * g.n >= 1'000'000'000 / g.k;
 }
 
 // Zero, which is the default of each, if it cannot be read.
@@ -41,35 +34,55 @@ T SettingOf(const Candidate& x, cublasLtMatmulAlgoConfigAttributes_t name) {
   return value;
 }
 
-inline bool HasCluster(const Candidate& x, std::initializer_list<uint16_t> shapes) {
-  return std::ranges::count(shapes,
-                            SettingOf<uint16_t>(x, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID)) != 0;
+// What loading an element costs each of the blocks that share it. Rows that start within a cache
+// line touch more lines.
+inline double LoadCost(const Matrices& x, int sharers) {
+  const double raggedness = x.row_stride % 64 == 0 ? 1 : x.row_stride % 16 == 0 ? 1.15 : 1.5;
+  return raggedness * (18 + 72.0 / sharers);
+}
+
+// The time, in multiplications by one multiprocessor, or nothing if the model does not cover it.
+inline std::optional<double> CostOf(const Gemm& g, const Device& device, const Candidate& x) {
+  const Extent tile =
+      ExtentOf<CUBLASLT_MATMUL_TILE_END>(SettingOf<uint32_t>(x, CUBLASLT_ALGO_CONFIG_TILE_ID));
+  const Extent cluster = ExtentOf<CUBLASLT_CLUSTER_SHAPE_END>(
+      SettingOf<uint16_t>(x, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID));
+  if (tile.down == 0 || cluster.down == 0 ||
+      SettingOf<int32_t>(x, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1) {
+    return std::nullopt;
+  }
+  const int64_t blocks = g.batch * RoundUp(CeilDiv(g.m, tile.down), cluster.down) *
+                         RoundUp(CeilDiv(g.n, tile.across), cluster.across);
+  const double area = tile.across * tile.down;
+  // A long tile leaves shared memory too few stages to hide its loads.
+  const double arithmetic = std::max(tile.across, tile.down) > 384 ? 1.6 * area : area;
+  const double loads =
+      tile.down * LoadCost(g.a, cluster.across) + tile.across * LoadCost(g.b, cluster.down);
+  // A multiprocessor holds two small tiles, and writes one while it sums the other.
+  const double writing = area > 128 * 160 ? 100 * area : 0;
+  return CeilDiv(blocks, device.multiprocessors) * (g.k * std::max(arithmetic, loads) + writing);
 }
 
 inline const Candidate& Choose(const Gemm& g, const Device& device,
                                std::span<const Candidate> candidates) {
-  const Candidate& first = candidates.front();
-  const auto prefer = [&](auto suits) -> const Candidate& {
-    const auto found = std::ranges::find_if(candidates, suits);
-    return found == candidates.end() ? first : *found;
-  };
-  // The blocks of a cluster share their loads, so eight need less of L2 than two.
-  if (WaitsForCache(g, device) && first.wavesCount <= 1 &&
-      HasCluster(first, {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1})) {
-    return prefer([](const Candidate& x) {
-      return x.wavesCount <= 1 &&
-             HasCluster(x, {CUBLASLT_CLUSTER_SHAPE_4x2x1, CUBLASLT_CLUSTER_SHAPE_2x4x1});
-    });
-  }
-  // The ranking ignores the GELU. With 128 x 128 tiles, that of one tile overlaps the sums of the
-  // next, which pays while sums are short. With few waves, how full the last one is matters more.
-  if (g.epilogue == Epilogue::kBiasGelu && first.wavesCount >= 4) {
+  const Candidate* best = &candidates.front();
+  // The GELU makes writing dearer. With few waves, how full the last one is matters more.
+  if (device.generation == 9 && g.epilogue == Epilogue::kBiasGelu && best->wavesCount >= 4) {
     const uint32_t tile = g.k <= 1024 ? CUBLASLT_MATMUL_TILE_128x128 : CUBLASLT_MATMUL_TILE_256x128;
-    return prefer([tile](const Candidate& x) {
-      return SettingOf<uint32_t>(x, CUBLASLT_ALGO_CONFIG_TILE_ID) == tile;
+    const auto found = std::ranges::find(candidates, tile, [](const Candidate& x) {
+      return SettingOf<uint32_t>(x, CUBLASLT_ALGO_CONFIG_TILE_ID);
     });
+    return found == candidates.end() ? *best : *found;
   }
-  return first;
+  if (!CanRank(g, device)) return *best;
+  double least = 0.97 * CostOf(g, device, *best).value_or(0);  // A near tie goes to cuBLASLt.
+  for (const Candidate& x : candidates.subspan(1)) {
+    if (const double cost = CostOf(g, device, x).value_or(least); cost < least) {
+      least = cost;
+      best = &x;
+    }
+  }
+  return *best;
 }
 
 }  // namespace halfops::gpu::blas

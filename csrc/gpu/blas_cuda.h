@@ -84,6 +84,13 @@ Status Set(cublasLtMatmulPreference_t wish, cublasLtMatmulPreferenceAttributes_t
   return Check(cublasLtMatmulPreferenceSetAttribute(wish, name, &value, sizeof(T)));
 }
 
+// The largest power of two, up to 256, that divides the address of every row.
+inline uint32_t AlignmentOf(const Matrices& x, DType dtype) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(x.data) | 256 |
+                        static_cast<uint64_t>((x.row_stride | x.batch_stride) * SizeOf(dtype));
+  return static_cast<uint32_t>(bits & -bits);
+}
+
 inline Status CallLt(Handle handle, const Gemm& g, const Device& device,
                      std::span<std::byte> workspace, Stream stream) {
   const bool adds_c = g.c.data != nullptr && g.epilogue == Epilogue::kNone;
@@ -151,8 +158,8 @@ inline Status Call(Handle handle, const Gemm& g, std::span<std::byte> workspace,
   Device device{};
   HALFOPS_RETURN_IF_ERROR(CurrentDevice(device));
   const bool plain = g.c.data == nullptr && g.a.batch_stride != 0 && g.b.batch_stride != 0;
-  return plain && !WaitsForCache(g, device) ? CallGemmEx(handle, g, workspace, stream)
-                                            : CallLt(handle, g, device, workspace, stream);
+  return plain && !CanRank(g, device) ? CallGemmEx(handle, g, workspace, stream)
+                                      : CallLt(handle, g, device, workspace, stream);
 }
 
 }  // namespace halfops::gpu::blas

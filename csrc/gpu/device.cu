@@ -12,6 +12,7 @@ namespace {
 #ifdef HALFOPS_ROCM
 constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
 constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
+constexpr auto kGenerationAttribute = hipDeviceAttributeComputeCapabilityMajor;
 constexpr auto kNoDeviceCode = hipErrorNoBinaryForGpu;
 constexpr const char* kGetDeviceCode =
     "; reinstall with `-C cmake.define.CMAKE_HIP_ARCHITECTURES=` and this GPU's gfx name";
@@ -19,6 +20,7 @@ constexpr const char* kGetDriver = "; install the driver of the ROCm that built 
 #else
 constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
 constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+constexpr auto kGenerationAttribute = cudaDevAttrComputeCapabilityMajor;
 constexpr auto kNoDeviceCode = cudaErrorNoKernelImageForDevice;
 constexpr const char* kGetDeviceCode =
     "; on compute capability 8.0 or later, reinstall without narrowing CMAKE_CUDA_ARCHITECTURES or "
@@ -48,6 +50,7 @@ Status CurrentDevice(Device& device) {
     return Check(HALFOPS_RUNTIME(DeviceGetAttribute)(&value, attribute, ordinal));
   };
   HALFOPS_RETURN_IF_ERROR(read(kMultiprocessorsAttribute, device.multiprocessors));
+  HALFOPS_RETURN_IF_ERROR(read(kGenerationAttribute, device.generation));
   return read(kSharedBytesAttribute, device.shared_bytes);
 }
 

@@ -52,7 +52,8 @@ struct alignas(16) Chunk {
 
 struct Device {
   int multiprocessors;
-  int shared_bytes;  // The most that one block may have.
+  int shared_bytes;    // The most that one block may have.
+  int generation = 0;  // The major number of the compute capability.
 };
 
 // Grids and blocks are one-dimensional, and blocks are whole multiples of kLanes.
