@@ -19,6 +19,7 @@ from benchmarks import timing
 from benchmarks.case import Case
 from benchmarks.dot_cases import DTYPES, product_case
 from benchmarks.dot_shapes import Shape, shapes
+from benchmarks.report import is_slower
 
 
 class _Point(NamedTuple):
@@ -66,12 +67,11 @@ def _measure(point: _Point) -> dict[str, Any]:
 
 
 def _comparison(results: list[dict[str, Any]], ours: str, other: str) -> str:
-    """Slower means by more than 5% and 0.5 us."""
     pairs = [(x["us"][ours], x["us"][other]) for x in results if {ours, other} <= x["us"].keys()]
     if not pairs:
         return f"{ours} against {other}: not measured"
     speeds = [theirs / us for us, theirs in pairs]
-    slower = sum(us > max(1.05 * theirs, theirs + 0.5) for us, theirs in pairs)
+    slower = sum(itertools.starmap(is_slower, pairs))
     return (
         f"{ours} against {other}: {statistics.geometric_mean(speeds):.2f} times the speed "
         f"({min(speeds):.2f} to {max(speeds):.2f}); slower on {slower} of {len(pairs)}"

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / page for page in ("README.md", "docs/performance.md", "docs/batched_dot.md")]
 RESULTS = ROOT / "benchmarks" / "results"
 OPS = {"top_k": "top_k", "gelu": "fast_gelu", "dot": "batched_dot", "dense": "dense"}
 
 Result = dict[str, Any]
 
 
-def load(name: str) -> dict[str, Any]:
+def load(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_bytes())
 
 
@@ -33,7 +33,7 @@ def headline(op: str) -> list[Result]:
     return [x for x in load("kernels")["results"] if (x["op"], x["suite"]) == (op, "bars")]
 
 
-def _is_slower(us: float, other_us: float) -> bool:
+def is_slower(us: float, other_us: float) -> bool:
     return us > max(1.05 * other_us, other_us + 0.5)
 
 
@@ -98,13 +98,50 @@ def _losses(results: list[Result]) -> str:
         for result in results:
             us = dict(result["us"])
             native, default = us.pop("native"), us.pop("default", None)
-            ahead = [f"{name} {_us(time)}" for name, time in us.items() if _is_slower(native, time)]
+            ahead = [f"{name} {_us(time)}" for name, time in us.items() if is_slower(native, time)]
             if result["bar_us"] and native > result["bar_us"]:
                 ahead.append(f"bar {_us(result['bar_us'])}")
             if ahead:
                 yield [result["case"], _us(native), _us(default), ", ".join(ahead)]
 
     return _table("Case", "native", "default", "Ahead of native", rows=rows())
+
+
+def _random_products(results: list[Result]) -> str:
+    def row(label: str, name: str, points: list[Result]) -> Iterator[Any]:
+        speeds = [x["us"]["jax"] / x["us"][name] for x in points]
+        yield from (label, len(points), sum(x["paths"][name] == "xla" for x in points))
+        yield from map(_times, (min(speeds), statistics.geometric_mean(speeds), max(speeds)))
+        for other in ("jax", "twin"):
+            yield sum(is_slower(x["us"][name], x["us"][other]) for x in points)
+
+    families = collections.defaultdict(list)
+    for result in results:
+        families[result["case"].split()[0]].append(result)
+    rows = [row(family, "default", points) for family, points in families.items()]
+    rows += [row("All", "default", results), row('All, with `"native"`', "native", results)]
+    columns = ["Family", "Points", "To XLA", "Least", "Geometric mean", "Most"]
+    return _table(*columns, "Slower than jax", "Slower than float32", rows=rows)
+
+
+def _random_losses(results: list[Result]) -> str:
+    rows = (
+        [x["case"], x["paths"]["default"], *(_us(x["us"][n]) for n in ("default", "jax", "twin"))]
+        for x in results
+        if is_slower(x["us"]["default"], min(x["us"]["jax"], x["us"]["twin"]))
+    )
+    return _table("Point", "Path", "default", "jax", "float32", rows=rows)
+
+
+def _half_sums() -> str:
+    rows = (
+        [x["case"], *map(_us, x["us"].values()), *(f"{e:.1e}" for e in x["errors"].values())]
+        for x in load("half_sums")
+    )
+    columns = [
+        f"{what}, {sums} sums" for what in ("us", "Error") for sums in ("float32", "float16")
+    ]
+    return _table("Case", *columns, rows=rows)
 
 
 def _programs() -> str:
@@ -134,6 +171,9 @@ def _sections() -> dict[str, str]:
         "variations": _variations(report["results"]),
         "losses": _losses(report["results"]),
         "programs": _programs(),
+        "random_products": _random_products(load("dot_sweep")),
+        "random_losses": _random_losses(load("dot_sweep")),
+        "half_sums": _half_sums(),
     }
 
 
