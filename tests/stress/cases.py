@@ -31,6 +31,7 @@ class Case:
     draw: Callable  # From a NumPy generator to a tuple of inputs.
     check: Callable  # Takes the results, then the inputs.
     may_call_blas: bool = False
+    rereads_result: bool = False  # Whether our kernel reads what BLAS wrote in the same call.
 
     @functools.cached_property
     def jitted(self):
@@ -165,7 +166,8 @@ def fused_dense(batches, m, n, k, dtype):
         return operands
 
     name = f"fused_dense({batches}, {m=}, {n=}, {k=}, {dtype})"
-    return Case(name, test_dense_fused.fused, draw, test_dense_fused.assert_matches, True)
+    function, check = test_dense_fused.fused, test_dense_fused.assert_matches
+    return Case(name, function, draw, check, may_call_blas=True, rereads_result=True)
 
 
 def resize(shape, rows, columns, dtype):

@@ -28,8 +28,9 @@ int cuMemsetD8_v2(uint8_t* data, uint8_t value, size_t bytes);
 int cuStreamIsCapturing(void* stream, int* capturing);
 
 // With either of these, a handler runs on copies.
-int halfops_fences = 0;  // Results start as garbage, and writes just outside a buffer are errors.
-int halfops_bare = 0;    // Each buffer is an allocation of its exact size, for compute-sanitizer.
+int halfops_fences = 0;   // Results start as garbage, and writes just outside a buffer are errors.
+int halfops_bare = 0;     // Each buffer is an allocation of its exact size, for compute-sanitizer.
+int halfops_prefill = 0;  // Results other than scratch start as garbage, which counts as written.
 // Faults that show a tool to be watching: results lack their last bytes; operands are not copied.
 int halfops_plant_overrun = 0;
 int halfops_plant_unwritten = 0;
@@ -69,7 +70,8 @@ class Copy {
     Require(cuMemAlloc_v2(&storage_, std::max<size_t>(total, 1)));
     view_.data = data_ = storage_ + start;
 
-    if (fence_ > 0) {
+    const bool prefill = halfops_prefill != 0 && is_result && buffer.dtype != XLA_FFI_DataType_U8;
+    if (fence_ > 0 || prefill) {
       // Huge keys and NaNs at times, other huge numbers at others.
       static constexpr uint8_t kGarbage[] = {0xff, 0x7b, 0xd7};
       static size_t turn = 0;

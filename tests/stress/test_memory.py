@@ -53,11 +53,15 @@ def test_100_000_calls_leak_nothing(harness):
 
     # The first pass is a warm-up: under any program, JAX's heap grows for thousands of runs.
     for _ in range(2):
-        before, calls.value, runs = usage(), 0, 0
-        while calls.value < CALLS:
-            jax.block_until_ready(program(inputs))
-            runs += 1
-    pool, device, heap = usage() - before
+        readings, calls.value, runs = [usage()], 0, 0
+        for tenth in range(1, 11):
+            while calls.value < CALLS * tenth / 10:
+                jax.block_until_ready(program(inputs))
+                runs += 1
+            readings.append(usage())
+        # A leak is a slope here, and a buffer that grew once is a step.
+        print("the heap's growth in each tenth:", np.diff(readings, axis=0)[:, 2])
+    pool, device, heap = readings[-1] - readings[0]
     print(f"growth in bytes: XLA's pool {pool}, the device {device}, the host's heap {heap}")
     assert pool <= 0
     assert device <= 0

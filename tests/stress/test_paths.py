@@ -31,8 +31,10 @@ def test_kernels_under_a_sanitizer(harness, part):
 
 
 def test_blas_under_a_sanitizer(harness):
-    with harness.using(bare=1):
-        compare(case for case in cases.listed() if case.may_call_blas)
+    # initcheck does not see the bulk tensor copies with which cuBLAS writes on Hopper.
+    for rereads in (False, True):
+        with harness.using(bare=1, prefill=int(rereads)):
+            compare(x for x in cases.listed() if x.may_call_blas and x.rereads_result == rereads)
 
 
 @pytest.mark.parametrize("fault", ["overrun", "unwritten"])
