@@ -31,7 +31,7 @@ def test_kernels_under_a_sanitizer(harness, part):
 
 
 def test_blas_under_a_sanitizer(harness):
-    # initcheck does not see the bulk tensor copies with which cuBLAS writes on Hopper.
+    # On Hopper, initcheck takes cuBLAS's result for unwritten; it probably misses bulk stores.
     for rereads in (False, True):
         with harness.using(bare=1, prefill=int(rereads)):
             compare(x for x in cases.listed() if x.may_call_blas and x.rereads_result == rereads)
