@@ -1,4 +1,9 @@
-"""Prints the error of dense's GELU, and of its peers, on all 65,536 inputs of each half type."""
+"""Measures the error of dense's GELU, and of its peers, on all 65,536 inputs of each half type."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,36 +21,39 @@ def _through_dense(inputs: np.ndarray) -> jax.Array:
     return ho.dense(x, w, inputs, activation="gelu")[0]
 
 
-def _row(inputs: np.ndarray, results: jax.Array) -> list[str]:
-    x, y = oracle.wide(inputs), oracle.wide(results)
-    exact = oracle.value(x)
-    error = np.where(np.isfinite(x) & np.isfinite(y), abs(y - exact), 0)
-    ulp = oracle.ulp(exact, inputs.dtype)
-    ulps = [(error / ulp)[np.isfinite(x) & (x > low) & (abs(x) > 1e-29)].max() for low in (0, -4)]
-    lost = x[np.isfinite(x) & ~np.isfinite(y)]
-    return [
-        f"{error.max():.1e} at {x[error.argmax()]:.3g}",
-        *(f"{each:.1f}" for each in ulps),
-        f"{lost.size}, from {lost.min():.2g} to {lost.max():.2g}" if lost.size else "0",
-        str(np.isnan(y[np.isfinite(x)]).sum()),
-        ", ".join(f"{y[x == end][0]:g}" for end in (-np.inf, np.inf)),
-    ]
+_FUNCTIONS = {"dense": _through_dense, "jax.nn.gelu": jax.nn.gelu, "fast_gelu": ho.fast_gelu}
 
 
 @np.errstate(all="ignore")
+def _measure(dtype: str, function: str) -> dict[str, Any]:
+    inputs = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
+    x, y = oracle.wide(inputs), oracle.wide(jax.jit(_FUNCTIONS[function])(inputs))
+    exact = oracle.value(x)
+    error = np.where(np.isfinite(x) & np.isfinite(y), abs(y - exact), 0)
+    ulps = error / oracle.ulp(exact, inputs.dtype)
+    counted = np.isfinite(x) & (abs(x) > 1e-29)
+    return {
+        "dtype": dtype,
+        "function": function,
+        "largest_error": float(f"{error.max():.3e}"),
+        "ulp_above": {low: round(ulps[counted & (x > low)].max().item(), 1) for low in (0, -4)},
+        "finite_inputs_lost": np.sum(np.isfinite(x) & ~np.isfinite(y)).item(),
+        "at_infinities": [f"{y[x == end][0]:g}" for end in (-np.inf, np.inf)],
+    }
+
+
 def main() -> None:
-    print(jax.devices()[0].device_kind, "jax", jax.__version__)
-    print(
-        "| Type | Function | Largest error | ulp, x > 0 | ulp, x > -4 "
-        "| Finite inputs with no finite result | NaNs among them | At -inf, inf |"
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.dense_accuracy", description=__doc__
     )
-    print("|---" * 8 + "|")
-    functions = {"dense": _through_dense, "jax.nn.gelu": jax.nn.gelu, "fast_gelu": ho.fast_gelu}
-    for dtype in map(jnp.dtype, ("float16", "bfloat16")):
-        inputs = np.arange(2**16, dtype=np.uint16).view(dtype)
-        for name, function in functions.items():
-            cells = [dtype.name, f"`{name}`", *_row(inputs, jax.jit(function)(inputs))]
-            print("|", " | ".join(cells), "|")
+    parser.add_argument("--output", type=Path, help="a JSON file for the errors")
+    arguments = parser.parse_args()
+    results = [_measure(dtype, name) for dtype in ("float16", "bfloat16") for name in _FUNCTIONS]
+    environment = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    print(environment, *results, sep="\n")
+    if arguments.output:
+        report = {"environment": environment, "results": results}
+        arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
