@@ -42,6 +42,20 @@ def usage():
     return np.array([jax.devices()[0].memory_stats()["bytes_in_use"], device_bytes(), heap_bytes()])
 
 
+def growth_by_case(each, inputs, runs):
+    """The bytes that the heap gains in a run of each case alone, to say which of them leaks."""
+    lines = []
+    for case, operands in zip(each, inputs, strict=True):
+        for _ in range(2):
+            gc.collect()
+            before = heap_bytes()
+            for _ in range(runs):
+                jax.block_until_ready(case.jitted(*operands))
+        gc.collect()
+        lines.append(f"{(heap_bytes() - before) / runs:7.1f} bytes a run in {case.name}")
+    return "\n".join(lines)
+
+
 def test_100_000_calls_leak_nothing(harness):
     each = cases.one_of_each()
     inputs = jax.device_put([case.draw(np.random.default_rng(0)) for case in each])
@@ -65,7 +79,8 @@ def test_100_000_calls_leak_nothing(harness):
     print(f"growth in bytes: XLA's pool {pool}, the device {device}, the host's heap {heap}")
     assert pool <= 0
     assert device <= 0
-    assert heap < runs * SMALLEST_BLOCK  # Any one handler would lose that, with a block a call.
+    # Any one handler would lose this much, with a block a call.
+    assert heap < runs * SMALLEST_BLOCK, growth_by_case(each, inputs, runs)
 
 
 def test_calls_work_after_running_out_of_memory():
