@@ -5,6 +5,7 @@
 #include <cublas_v2.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <string>
 
 #include "gpu/blas.h"
@@ -143,11 +144,15 @@ inline Status CallLt(Handle handle, const Gemm& g, const Device& device,
   auto* lt = reinterpret_cast<cublasLtHandle_t>(handle);  // A cuBLAS handle is also an Lt handle.
   Candidate candidates[kMostCandidates];
   int found = 0;
-  HALFOPS_RETURN_IF_ERROR(Check(
-      cublasLtMatmulAlgoGetHeuristic(lt, &matmul, &layouts[0], &layouts[1], &layouts[2],
-                                     &layouts[3], &wish, kMostCandidates, candidates, &found)));
-  if (found == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED);
-  const Candidate& best = Choose(g, device, std::span(candidates).first(found));
+  HALFOPS_RETURN_IF_ERROR(Check(cublasLtMatmulAlgoGetHeuristic(
+      lt, &matmul, &layouts[0], &layouts[1], &layouts[2], &layouts[3], &wish,
+      CandidatesWanted(g, device), candidates, &found)));
+  const std::span usable(candidates,
+                         std::remove_if(candidates, candidates + found, [](const Candidate& x) {
+                           return x.state != CUBLAS_STATUS_SUCCESS;
+                         }));
+  if (usable.empty()) return Check(CUBLAS_STATUS_NOT_SUPPORTED);
+  const Candidate& best = Choose(g, device, usable);
   return Check(cublasLtMatmul(lt, &matmul, alpha.data(), g.b.data, &layouts[0], g.a.data,
                               &layouts[1], beta.data(), c.data, &layouts[2], g.d.data, &layouts[3],
                               &best.algo, workspace.data(), workspace.size(), stream));
