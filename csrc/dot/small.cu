@@ -81,8 +81,8 @@ Status MultiplySmall(const gpu::Gemm& gemm, gpu::Stream stream) {
   if ((gemm.n + kFragment) * (gemm.k + kFragment) <= device.shared_bytes) {
     const SmallPlan plan = PlanSmall(gemm, device);
     if (plan.grid.shared_bytes <= static_cast<size_t>(device.shared_bytes)) {
-      return gemm.input == DType::kFloat16 ? LaunchSmall<Half>(plan, stream)
-                                           : LaunchSmall<BFloat16>(plan, stream);
+      return WithHalfType(gemm.input,
+                          [&]<typename T>(T /*tag*/) { return LaunchSmall<T>(plan, stream); });
     }
   }
   return Status::Error("the matrices exceed this GPU's shared memory; use implementation='xla'");

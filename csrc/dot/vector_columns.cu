@@ -115,21 +115,17 @@ ColumnsPlan PlanColumns(const VectorProduct& p, const gpu::Device& device) {
   return plan;
 }
 
-template <typename T>
-Status LaunchColumns(const ColumnsPlan& plan, gpu::Stream stream) {
-  const int threads = RoundUp(ThreadsOf(plan), gpu::kLanes);
-  const gpu::Grid grid{plan.p.batch * plan.strips, threads,
-                       sizeof(float) * kChunkHalves * (threads + kBankShift)};
-  return gpu::Launch(plan.p.aligned ? ColumnsKernel<T, true> : ColumnsKernel<T, false>, grid,
-                     stream, plan);
-}
-
 }  // namespace
 
 Status SumColumns(const VectorProduct& p, const gpu::Device& device, gpu::Stream stream) {
   const ColumnsPlan plan = PlanColumns(p, device);
-  return p.input == DType::kFloat16 ? LaunchColumns<Half>(plan, stream)
-                                    : LaunchColumns<BFloat16>(plan, stream);
+  const int threads = RoundUp(ThreadsOf(plan), gpu::kLanes);
+  const gpu::Grid grid{p.batch * plan.strips, threads,
+                       sizeof(float) * kChunkHalves * (threads + kBankShift)};
+  return WithHalfType(p.input, [&]<typename T>(T /*tag*/) {
+    return gpu::Launch(p.aligned ? ColumnsKernel<T, true> : ColumnsKernel<T, false>, grid, stream,
+                       plan);
+  });
 }
 
 }  // namespace halfops::dot

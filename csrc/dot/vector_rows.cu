@@ -107,20 +107,16 @@ RowsPlan PlanRows(const VectorProduct& p, const gpu::Device& device) {
   return {p, std::countr_zero(team), teams, spacing, uint64_t{2} * spacing * p.k};
 }
 
-template <typename T>
-Status LaunchRows(const RowsPlan& plan, gpu::Stream stream) {
-  const int threads = std::max(1 << plan.team_bits, kUsualThreads);
-  const int64_t blocks = CeilDiv(plan.p.batch * plan.teams << plan.team_bits, threads);
-  return gpu::Launch(plan.p.aligned ? RowsKernel<T, true> : RowsKernel<T, false>,
-                     {blocks, threads, sizeof(float) * threads}, stream, plan);
-}
-
 }  // namespace
 
 Status SumRows(const VectorProduct& p, const gpu::Device& device, gpu::Stream stream) {
   const RowsPlan plan = PlanRows(p, device);
-  return p.input == DType::kFloat16 ? LaunchRows<Half>(plan, stream)
-                                    : LaunchRows<BFloat16>(plan, stream);
+  const int threads = std::max(1 << plan.team_bits, kUsualThreads);
+  const int64_t blocks = CeilDiv(p.batch * plan.teams << plan.team_bits, threads);
+  return WithHalfType(p.input, [&]<typename T>(T /*tag*/) {
+    return gpu::Launch(p.aligned ? RowsKernel<T, true> : RowsKernel<T, false>,
+                       {blocks, threads, sizeof(float) * threads}, stream, plan);
+  });
 }
 
 }  // namespace halfops::dot

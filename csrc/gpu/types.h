@@ -25,12 +25,16 @@ enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32 };
 
 constexpr int SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-// Calls `function(T{})` with the element type that `dtype` names.
+// Calls `function(T{})` with the element type that `dtype` names, which is not float32.
+template <typename Function>
+auto WithHalfType(DType dtype, Function&& function) {
+  return dtype == DType::kFloat16 ? function(Half{}) : function(BFloat16{});
+}
+
+// The same for any type.
 template <typename Function>
 auto WithType(DType dtype, Function&& function) {
-  if (dtype == DType::kFloat16) return function(Half{});
-  if (dtype == DType::kBFloat16) return function(BFloat16{});
-  return function(float{});
+  return dtype == DType::kFloat32 ? function(float{}) : WithHalfType(dtype, function);
 }
 
 template <typename T, typename U>
