@@ -27,6 +27,11 @@ class _Trial:
     is_right: Callable[[Any, np.ndarray], bool]
 
 
+@np.errstate(over="ignore")
+def _gelu(x: np.ndarray) -> np.ndarray:
+    return x / (1 + np.exp(-2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
 def _trials(batch: int) -> Iterator[_Trial]:
     rng = np.random.default_rng(0)
 
@@ -51,8 +56,7 @@ def _trials(batch: int) -> Iterator[_Trial]:
     x, bias = normal(jnp.bfloat16, batch, 256, 3072), normal(jnp.bfloat16, 1, 1, 3072)
 
     def gelu_is_right(y: np.ndarray, rows: np.ndarray) -> bool:
-        z = x[rows].astype(np.float64) + bias.astype(np.float64)
-        exact = z / (1 + np.exp(-2 * np.sqrt(2 / np.pi) * (z + 0.044715 * z**3)))
+        exact = _gelu(x[rows].astype(np.float64) + bias.astype(np.float64))
         return np.allclose(y.astype(np.float64), exact, rtol=2**-7, atol=1e-30)
 
     yield _Trial(
@@ -75,6 +79,22 @@ def _trials(batch: int) -> Iterator[_Trial]:
         lambda a, b: ho.batched_dot(a, b, accumulate=jnp.float32),
         jnp.matmul,
         dot_is_right,
+    )
+
+    tokens, w = normal(jnp.bfloat16, batch, 256, 256), normal(jnp.bfloat16, 256, 3072)
+
+    def dense_is_right(y: np.ndarray, rows: np.ndarray) -> bool:
+        product = tokens[rows].astype(np.float64) @ w.astype(np.float64)
+        exact = _gelu(product + bias.astype(np.float64))
+        # The product may be rounded before the bias is added.
+        return np.allclose(y.astype(np.float64), exact, rtol=2**-6, atol=2**-5)
+
+    yield _Trial(
+        f"dense        bfloat16[{batch},256,256] @ [256,3072]",
+        (tokens, w, bias),
+        lambda x, w, bias: ho.dense(x, w, bias, activation="gelu"),
+        lambda x, w, bias: jax.nn.gelu(x @ w + bias),
+        dense_is_right,
     )
 
 

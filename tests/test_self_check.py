@@ -16,7 +16,7 @@ def test_it_names_the_implementation_and_passes_each_op():
     live = "native" if jax.default_backend() == "gpu" else "XLA, because the kernels need"
     assert f"implementation: {live}" in done.stdout
     passed = [line.split()[0] for line in done.stdout.splitlines() if " ok " in line]
-    assert passed == ["top_k", "fast_gelu", "batched_dot"]
+    assert passed == ["top_k", "fast_gelu", "batched_dot", "dense"]
     assert "Traceback" not in done.stderr
 
 
@@ -26,6 +26,7 @@ def test_it_names_the_implementation_and_passes_each_op():
         ("top_k", lambda results: (results[0], results[1].at[-1, -1].add(1))),
         ("fast_gelu", lambda y: y * 1.02),
         ("batched_dot", lambda d: d.at[-1, -1, -1].add(0.25)),
+        ("dense", lambda y: y * 1.04),
     ],
 )
 def test_a_wrong_result_makes_it_fail(op, spoil, monkeypatch, capsys):
