@@ -85,6 +85,8 @@ def _dense(
             f"{_OP}: the GELU needs a real floating-point result, not {spec.dtype}; "
             "cast x and w, or set preferred_element_type"
         )
+    if implementation == "native":
+        _dot_native.check_sides(x, w, _OP)
     shape, rank = (*x.shape[:-1], w.shape[1]), max(x.ndim, 2)
     x, w = (with_rank(each.astype(common), rank) for each in (x, w))
     if bias is not None:

@@ -43,12 +43,12 @@ def _attributes(spec: Spec) -> dict[str, Any]:
     }
 
 
-def check_sides(a: Any, b: Any) -> None:
+def check_sides(a: Any, b: Any, op: str = "batched_dot") -> None:
     if any(
         isinstance(side, int) and side > LONGEST_SIDE for side in (*a.shape[-2:], *b.shape[-2:])
     ):
         raise ValueError(
-            f"batched_dot: the kernels take matrices with fewer than 2**31 rows and columns, got "
+            f"{op}: the kernels take matrices with fewer than 2**31 rows and columns, got "
             f"{a.shape[-2:]} and {b.shape[-2:]}; split them, or use implementation=None"
         )
 
@@ -63,12 +63,16 @@ small = functools.partial(_call_kernel, SMALL_TARGET)
 vector = functools.partial(_call_kernel, "jax_halfops_vector_dot_v1")
 
 
-def _call_blas(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
+def _with_workspace(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
     a, b, *_ = operands
     check_sides(a, b)
     results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
-    attributes |= _attributes(spec) | {"arithmetic": np.int32(_arithmetic(a, spec))}
     return jax.ffi.ffi_call(target, results)(*operands, **attributes)[0]
+
+
+def _call_blas(target: str, *operands: jax.Array, spec: Spec, **attributes: Any) -> jax.Array:
+    attributes |= _attributes(spec) | {"arithmetic": np.int32(_arithmetic(operands[0], spec))}
+    return _with_workspace(target, *operands, spec=spec, **attributes)
 
 
 def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
@@ -87,9 +91,7 @@ def adds_bias(*c: jax.Array, spec: Spec) -> bool:
 
 def blas_gelu(a: jax.Array, b: jax.Array, bias: jax.Array, *, spec: Spec) -> jax.Array:
     """`gelu(a @ b + bias)` in one half type, with float32 sums. It needs `adds_bias`."""
-    check_sides(a, b)
-    results = [jax.ShapeDtypeStruct(spec.result_shape(a, b), spec.dtype), _WORKSPACE]
-    return jax.ffi.ffi_call("jax_halfops_gelu_dot_v1", results)(a, b, bias)[0]
+    return _with_workspace("jax_halfops_gelu_dot_v1", a, b, bias, spec=spec)
 
 
 def _resize(x: jax.Array, rows: int, columns: int) -> jax.Array:

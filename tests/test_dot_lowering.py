@@ -159,6 +159,11 @@ def test_a_side_too_long_for_the_kernels_is_refused_or_left_to_xla(a, b):
     assert calls(lower(ho.batched_dot, a, b)) == []
 
 
+def test_dense_refuses_a_side_too_long_in_its_own_name():
+    with pytest.raises(ValueError, match=r"dense: .*fewer than 2\*\*31 rows"):
+        lower(dense, (2**31, 3), (3, 5))
+
+
 def test_the_batch_may_be_symbolic():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 49, 512"), F16)
 
