@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 
 import jax
 import jax.numpy as jnp
@@ -37,23 +38,15 @@ def device_bytes():
     return total.value - free.value
 
 
-def usage():
+def usage(run):
+    """XLA holds about 100 bytes for each run of any program, and frees them every five seconds or
+    so. The heap therefore counts at its lowest, while `run` goes on for two such periods."""
     gc.collect()
-    return np.array([jax.devices()[0].memory_stats()["bytes_in_use"], device_bytes(), heap_bytes()])
-
-
-def growth_by_case(each, inputs, runs):
-    """The bytes that the heap gains in a run of each case alone, to say which of them leaks."""
-    lines = []
-    for case, operands in zip(each, inputs, strict=True):
-        for _ in range(2):
-            gc.collect()
-            before = heap_bytes()
-            for _ in range(runs):
-                jax.block_until_ready(case.jitted(*operands))
-        gc.collect()
-        lines.append(f"{(heap_bytes() - before) / runs:7.1f} bytes a run in {case.name}")
-    return "\n".join(lines)
+    heap, deadline = heap_bytes(), time.monotonic() + 12
+    while time.monotonic() < deadline:
+        run()
+        heap = min(heap, heap_bytes())
+    return np.array([jax.devices()[0].memory_stats()["bytes_in_use"], device_bytes(), heap])
 
 
 def test_100_000_calls_leak_nothing(harness):
@@ -65,22 +58,21 @@ def test_100_000_calls_leak_nothing(harness):
     )
     program, calls = every_op.lower(inputs).compile(), harness.variable("calls")
 
-    # The first pass is a warm-up: under any program, JAX's heap grows for thousands of runs.
-    for _ in range(2):
-        readings, calls.value, runs = [usage()], 0, 0
-        for tenth in range(1, 11):
-            while calls.value < CALLS * tenth / 10:
-                jax.block_until_ready(program(inputs))
-                runs += 1
-            readings.append(usage())
-        # A leak is a slope here, and a buffer that grew once is a step.
-        print("the heap's growth in each tenth:", np.diff(readings, axis=0)[:, 2])
-    pool, device, heap = readings[-1] - readings[0]
+    def run():
+        jax.block_until_ready(program(inputs))
+
+    while calls.value < CALLS / 5:  # Under any program, JAX's heap grows for the first runs.
+        run()
+    before, calls.value, runs = usage(run), 0, 0
+    while calls.value < CALLS:
+        run()
+        runs += 1
+    pool, device, heap = usage(run) - before
     print(f"growth in bytes: XLA's pool {pool}, the device {device}, the host's heap {heap}")
     assert pool <= 0
     assert device <= 0
-    # Any one handler would lose this much, with a block a call.
-    assert heap < runs * SMALLEST_BLOCK, growth_by_case(each, inputs, runs)
+    # Any one handler would lose twice this much, with a block a call.
+    assert heap < runs * SMALLEST_BLOCK / 2
 
 
 def test_calls_work_after_running_out_of_memory():
