@@ -1,5 +1,6 @@
 """Which path a product takes on a GPU. The thresholds come from sweeps on an H100."""
 
+import math
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -18,15 +19,6 @@ _ALIGNMENT = 16  # BLAS's fast kernels need rows that are multiples of this many
 _PADDED_ROW_BYTES = 128  # Rows that start on a cache line gain BLAS up to another tenth.
 _SHARED_BYTES = 99 << 10  # The least that a block may have on any supported NVIDIA GPU.
 _LONG_SUM = 2048  # From this k on, XLA may split a product and add the parts in its result's type.
-
-
-def rounds_last(sizes: tuple[Any, Any, Any], has_c: bool, spec: Spec) -> bool:
-    """Whether XLA's product may have the result's type and still be rounded only once.
-
-    With a vector, XLA on a GPU rounds every term to that type before it sums them.
-    """
-    m, n, k = map(estimate, sizes)
-    return spec.alpha == 1 and not has_c and min(m, n) > 1 and k < _LONG_SUM
 
 
 def padded_sizes(sizes: tuple[int, int, int], itemsize: int, spec: Spec) -> tuple[int, int, int]:
@@ -53,17 +45,20 @@ class Problem(NamedTuple):
     spec: Spec
     has_c: bool = False
     can_stagger: bool = False
+    is_single: bool = False  # No batch axis is in both a and b, so XLA makes one product.
 
     @classmethod
     def of(cls, a: Any, b: Any, *c: Any, spec: Spec) -> Self:
-        """From operands of rank 3."""
+        """From operands of one rank."""
         m, n, k = spec.sizes(a, b)
-        can_stagger = (a.shape[0], b.shape[0], m % STAGGER_PERIOD) == (1, 1, 0) and not (
+        a_batch, b_batch = (math.prod(x.shape[:-2]) for x in (a, b))
+        is_single = all(1 in sizes for sizes in zip(a.shape[:-2], b.shape[:-2], strict=True))
+        can_stagger = (a_batch, b_batch, m % STAGGER_PERIOD) == (1, 1, 0) and not (
             c or spec.transpose_a or any(map(jax.export.is_symbolic_dim, (n, k)))
         )
-        batches = estimate(a.shape[0]), estimate(b.shape[0])
+        batches = estimate(a_batch), estimate(b_batch)
         m, n, k = map(estimate, (m, n, k))
-        return cls(batches, m, n, k, a.dtype.itemsize, spec, bool(c), can_stagger)
+        return cls(batches, m, n, k, a.dtype.itemsize, spec, bool(c), can_stagger, is_single)
 
     @property
     def batch(self) -> int:
@@ -100,6 +95,23 @@ class Problem(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         return self.padded == self
+
+    @property
+    def is_aligned_in_xla(self) -> bool:
+        """Beside a shared b, XLA copies a transposed a, so that its batch folds into m."""
+        copies_a = self.batches[0] > self.batches[1] == 1
+        spec = self.spec._replace(transpose_a=self.spec.transpose_a and not copies_a)
+        return self._replace(spec=spec).is_aligned
+
+    @property
+    def xla_rounds_last(self) -> bool:
+        """Whether XLA's product may have the result's type and still be rounded only once.
+
+        With a vector, XLA on a GPU rounds every term to that type before it sums them. For a single
+        misaligned product of any k, it may pick a cuBLAS kernel that adds parts in that type.
+        """
+        splits = self.k >= _LONG_SUM or (self.is_single and not self.is_aligned_in_xla)
+        return self.spec.alpha == 1 and not (self.has_c or self.has_vector or splits)
 
     @property
     def fits_shared_memory(self) -> bool:
@@ -171,19 +183,24 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
         return p.sums_along_rows and 48 <= p.k <= 6000 and p.k.bit_count() > 1
     if p.has_vector:
         return p.itemsize != 2 or p.k <= 32768 or p.m * p.n < 64
-    if p.batches[0] != p.batches[1] and (path == "small" or p.is_aligned):
-        return False  # XLA transposes the other operand or the result.
+    if p.batches[0] != p.batches[1]:
+        # For a shared operand, XLA transposes the other one or the result. That pays only on
+        # misaligned rows, where it aligns them or leaves b as it is.
+        pays = not p.is_aligned and (p.is_aligned_in_xla or p.spec.transpose_b)
+        if path == "small" or not pays:
+            return False
     if path == "small":
         # XLA's kernels start a microsecond or two sooner, but spend a block on every product.
         brief = sum(p.bytes) < 60e6 and p.batch < 16384
         return brief or p.n * p.k > 24000
     if path == "padded":
-        return p.flops < max(5e9, 3e8 * _copies_us(p))
-    if path == "blas":
-        # XLA times several kernels where BLAS guesses, but may need a float32 result to round once.
-        plain = rounds_last((p.m, p.n, p.k), p.has_c, p.spec)
-        return not p.is_aligned or (plain and p.flops < 6e10)
-    return False
+        return p.flops < (4e8 if p.k >= 700 else max(5e9, 3e8 * _copies_us(p)))
+    if path == "blas" and p.is_aligned:
+        # XLA times several kernels where BLAS guesses, but may need a float32 result to round once,
+        # and takes more launches to spread a long sum with few results.
+        narrow = p.k >= 224 and p.batch * p.m * p.n < 1.3e6
+        return p.xla_rounds_last and p.flops < 6e10 and not narrow
+    return path == "blas"
 
 
 def fusing_gelu_pays(p: Problem) -> bool:

@@ -42,7 +42,7 @@ def scaled(factor: float, x: jax.Array) -> jax.Array:
 
 
 def xla_product(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
-    rounds_last = _dot_paths.rounds_last(spec.sizes(a, b), bool(c), spec)
+    rounds_last = _dot_paths.Problem.of(a, b, *c, spec=spec).xla_rounds_last
     product = jnp.matmul(
         a.mT if spec.transpose_a else a,
         b.mT if spec.transpose_b else b,

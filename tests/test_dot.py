@@ -133,7 +133,7 @@ def test_half_sums_widen_for_an_alpha_that_half_cannot_hold(dot):
     assert_equal(dot(a, a, alpha=2.0**-30, accumulate=F16), np.full((80, 80), 80 / 1024))
 
 
-@pytest.mark.parametrize("k", [2000, 65536])
+@pytest.mark.parametrize("k", [607, 2000, 65536])
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_long_sums_lose_nothing_to_half_precision(dot, dtype, k):
     a, b = operands([(), ()], 8, 8, k, dtype=dtype)

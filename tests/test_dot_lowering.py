@@ -61,18 +61,39 @@ def test_a_large_product_is_one_blas_call(choice):
         ((8192, 49, 49), (8192, 49, 32), {}, ["small_dot"]),
         ((32768, 8, 8), (32768, 8, 8), {}, ["small_dot"]),
         ((1024, 197, 128), (1024, 128, 197), {}, []),
-        ((1023, 1023), (1023, 1024), {}, []),
+        ((1023, 511), (511, 1024), {}, []),
+        ((1023, 1023), (1023, 1024), {}, ["resize", "resize", "dot"]),
+        ((25, 37), (1344, 37, 1657), {}, ["dot"]),
+        ((25, 37), (1344, 1657, 37), {"transpose_b": True}, []),
+        ((15, 64, 539), (64, 1024), {"transpose_a": True}, []),
         ((4095, 4095), (4095, 4096), {}, ["resize", "resize", "dot"]),
-        ((1024, 1024), (1024, 1024), {}, []),
-        ((1024, 1024), (1024, 1024), {"accumulate": F16}, ["dot"]),
-        ((1024, 1024), (1024, 1024), {"alpha": 2}, ["dot"]),
-        ((1024, 2048), (2048, 1024), {}, ["dot"]),
+        ((2048, 1024), (1024, 1024), {}, []),
+        ((512, 1024), (1024, 1024), {}, ["dot"]),
+        ((2048, 1024), (1024, 1024), {"accumulate": F16}, ["dot"]),
+        ((2048, 1024), (1024, 1024), {"alpha": 2}, ["dot"]),
+        ((2048, 2048), (2048, 1024), {}, ["dot"]),
         ((1024, 1024), (2, 1024, 1024), {}, ["dot"]),
     ],
 )
 def test_by_default_some_classes_go_to_xla(a, b, options, expected):
     assert calls(lower(functools.partial(ho.batched_dot, **options), a, b)) == expected
-    assert calls(lower(dot, a, b))
+    assert calls(lower(functools.partial(dot, **options), a, b))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "result"),
+    [
+        ((64, 96), (96, 128), "f16"),
+        ((9, 64, 97), (9, 97, 128), "f16"),
+        ((64, 97), (97, 128), "f32"),
+        ((9, 64, 96), (96, 131), "f32"),
+        ((9, 1, 64, 97), (1, 5, 97, 128), "f32"),
+        ((9, 64, 2048), (9, 2048, 128), "f32"),
+    ],
+)
+def test_xla_gets_a_float32_result_where_it_could_add_parts_in_half(a, b, result):
+    text = lower(functools.partial(ho.batched_dot, implementation="xla"), a, b)
+    assert re.findall(r"dot_general.*-> tensor<[\dx]+(\w+)>", text) == [result]
 
 
 def test_xla_can_be_forced():
