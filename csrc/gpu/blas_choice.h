@@ -63,21 +63,11 @@ inline std::optional<double> CostOf(const Gemm& g, const Device& device, const C
   return CeilDiv(blocks, device.multiprocessors) * (g.k * std::max(arithmetic, loads) + writing);
 }
 
-// Whether the product ends in a GELU, on the generation for which its best tiles are known.
-inline bool HasGeluTiles(const Gemm& g, const Device& device) {
-  return device.generation == 9 && g.epilogue == Epilogue::kBiasGelu;
-}
-
-// Each candidate costs cuBLASLt host time, so ask only for those that `Choose` will look at.
-inline int CandidatesWanted(const Gemm& g, const Device& device) {
-  return HasGeluTiles(g, device) || CanRank(g, device) ? kMostCandidates : 1;
-}
-
 inline const Candidate& Choose(const Gemm& g, const Device& device,
                                std::span<const Candidate> candidates) {
   const Candidate* best = &candidates.front();
   // The GELU makes writing dearer. With few waves, how full the last one is matters more.
-  if (HasGeluTiles(g, device) && best->wavesCount >= 4) {
+  if (device.generation == 9 && g.epilogue == Epilogue::kBiasGelu && best->wavesCount >= 4) {
     const uint32_t tile = g.k <= 1024 ? CUBLASLT_MATMUL_TILE_128x128 : CUBLASLT_MATMUL_TILE_256x128;
     const auto found = std::ranges::find(candidates, tile, [](const Candidate& x) {
       return SettingOf<uint32_t>(x, CUBLASLT_ALGO_CONFIG_TILE_ID);

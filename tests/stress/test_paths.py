@@ -72,6 +72,13 @@ def test_garbage_and_odd_addresses_change_nothing(harness, misalignment):
         compare(cases.listed())
 
 
+def test_a_kernel_remembered_for_aligned_arrays_does_not_serve_odd_ones(harness):
+    chosen = [case for case in cases.listed() if case.may_call_blas]
+    for misalignment in (0, 1):
+        with harness.using(fences=1, misalignment=misalignment):
+            compare(chosen)
+
+
 def test_the_fences_notice_an_overrun(harness):
     with (
         harness.using(fences=1, plant_overrun=1),
