@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import os
 import re
 import subprocess
@@ -18,6 +19,7 @@ from stress import PARTS, harness  # noqa: E402
 
 TOOLS = ["racecheck", "initcheck", "memcheck", "synccheck"]
 CLEAN = "ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards"
+FIRST_PORT = 49152  # The default of compute-sanitizer.
 
 
 @dataclasses.dataclass
@@ -36,6 +38,7 @@ def all_jobs():
     fault = "test_paths.py::test_a_fault_for_the_sanitizer"
     return [
         *(Job(f"garbage-{i}", f"test_paths.py -k change_nothing[{i}]") for i in (0, 1)),
+        Job("garbage-blas", "test_paths.py -k remembered"),
         *(Job(f"random-{i}", f"test_random.py -k oracles[{i}]") for i in parts),
         # XLA's pool would keep every size that it has seen.
         Job("huge", "test_huge.py", allocator="platform"),
@@ -55,13 +58,14 @@ def all_jobs():
     ]
 
 
-def run(job, options):
+def run(job, port, options):
     file, _, keywords = job.tests.partition(" -k ")
     command = [sys.executable, "-P", "-m", "pytest", FOLDER / file, "-k", keywords, "--require-gpu"]
     command += ["-vs", "--tb=short", "--durations=3", "-pno:cacheprovider", "-pno:xdist"]
     command += [f"--harness={options.harness}", f"--seed={options.seed}"]
     if job.tool:
         watch = ["--report-api-errors", "no"]  # XLA and cuBLAS make calls that are meant to fail.
+        watch += ["--port", str(port)]
         watch += ["--kernel-name", "kns=halfops"] * job.ours
         watch += ["--check-api-memory-access", "no"] * (job.tool == "initcheck")
         watch += ["--show-backtrace", "device", "--print-limit", "10"]
@@ -79,7 +83,7 @@ def run(job, options):
         passed = job.report in text
     else:  # The status also shows whether the process left cleanly.
         passed = done.returncode == 0 and bool(not job.tool or re.search(CLEAN, text))
-    verdict = "ok" if passed else f"FAILED, see {log}"
+    verdict = "ok" if passed else f"FAILED with status {done.returncode}, see {log}"
     print(f"{job.name:<20}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
     return passed
 
@@ -100,8 +104,10 @@ def main():
     options.logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as pool:
         options.harness = harness.build(folder)
-        passed = list(pool.map(lambda job: run(job, options), [j for j in jobs if not j.alone]))
-        passed += [run(job, options) for job in jobs if job.alone]
+        # Sanitizers that start together on the same ports can crash. Each takes up to ten.
+        work = list(zip(jobs, itertools.count(FIRST_PORT, 16)))
+        passed = list(pool.map(lambda x: run(*x, options), [x for x in work if not x[0].alone]))
+        passed += [run(job, port, options) for job, port in work if job.alone]
     print(f"{sum(passed)} of {len(passed)} jobs passed")
     return int(not all(passed))
 
