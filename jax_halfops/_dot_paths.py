@@ -183,6 +183,8 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
         return p.sums_along_rows and 48 <= p.k <= 6000 and p.k.bit_count() > 1
     if p.has_vector:
         return p.itemsize != 2 or p.k <= 32768 or p.m * p.n < 64
+    if path == "blas" and p.batches[0] > p.batches[1] and p.m <= 32:
+        return True  # XLA folds the batch into m, where BLAS would leave most of each tile empty.
     if p.batches[0] != p.batches[1]:
         # For a shared operand, XLA transposes the other one or the result. That pays only on
         # misaligned rows, where it aligns them or leaves b as it is.
@@ -194,7 +196,8 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
         brief = sum(p.bytes) < 60e6 and p.batch < 16384
         return brief or p.n * p.k > 24000
     if path == "padded":
-        return p.flops < (4e8 if p.k >= 700 else max(5e9, 3e8 * _copies_us(p)))
+        copies_us = _copies_us(p)
+        return p.flops < (4e8 if p.k >= 700 and copies_us < 30 else max(5e9, 3e8 * copies_us))
     if path == "blas" and p.is_aligned:
         # XLA times several kernels where BLAS guesses, but may need a float32 result to round once,
         # and takes more launches to spread a long sum with few results.
