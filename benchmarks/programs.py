@@ -1,4 +1,4 @@
-"""What `wall_clock` times: the examples at a working size, and each op on a tiny input."""
+"""What `wall_clock` times: the examples at a working size, one layer, and tiny calls."""
 
 import dataclasses
 import functools
@@ -135,3 +135,14 @@ def tiny_calls() -> Iterator[Program]:
                 tolerance=0.01,
                 bar=TINY_CALL_ALLOWANCE,
             )
+
+
+def layer() -> Program:
+    """Brief enough that time spent on the host, which kernel times leave out, would show."""
+    return Program(
+        "dense with GELU, 16384 x 256 x 3072",
+        lambda: (_normal(0, 16384, 256), _normal(1, 256, 3072, scale=1 / 16), _normal(2, 3072)),
+        jax.jit(functools.partial(ho.dense, activation="gelu")),
+        jax.jit(lambda x, w, bias: jax.nn.gelu(x @ w + bias[None])),
+        tolerance=0.01,
+    )
