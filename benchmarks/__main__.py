@@ -1,7 +1,6 @@
 """Checks and times our ops beside stock JAX, PyTorch and the memory floor, on a GPU."""
 
 import argparse
-import datetime
 import functools
 import importlib
 import importlib.metadata
@@ -10,7 +9,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +19,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 from jax.stages import Compiled
 
-import jax_halfops
-from benchmarks import timing
+from benchmarks import record, timing
 from benchmarks.case import Case
 
 PEERS = ("default", "jax", "others", "torch")
@@ -97,17 +95,9 @@ def summary(result: dict[str, Any]) -> str:
     return "  ".join([*parts, f"launches {result['launches_us']}"])
 
 
-def environment(copy_rate: float) -> dict[str, Any]:
-    device = jax.devices()[0]
-    packages = [name for name in ("jax", "jaxlib", "torch") if importlib.util.find_spec(name)]
-    return {
-        "date": datetime.date.today().isoformat(),
-        "device": device.device_kind,
-        "platform": " ".join(device.client.platform_version.split()),
-        "jax_halfops": jax_halfops.__version__,
-        **{name: importlib.metadata.version(name) for name in packages},
-        "copy_tb_per_s": round(copy_rate / 1e6, 3),
-    }
+def conditions(copy_rate: float) -> dict[str, Any]:
+    torch = importlib.util.find_spec("torch") and importlib.metadata.version("torch")
+    return {"torch": torch, "copy_tb_per_s": round(copy_rate / 1e6, 3)}
 
 
 def parse_arguments(suites: list[str]) -> argparse.Namespace:
@@ -142,14 +132,6 @@ def parse_arguments(suites: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def save(path: Path, machine: dict[str, Any], results: Iterable[dict[str, Any]]) -> None:
-    """JSON with a case to a line, which keeps diffs readable."""
-    lines = ",\n".join(map(json.dumps, results))
-    path.write_text(
-        f'{{"environment": {json.dumps(machine)}, "results": [\n{lines}\n]}}\n', "utf-8"
-    )
-
-
 def main() -> str | None:
     known = list(all_cases())
     arguments = parse_arguments(sorted({each.suite for each in known}))
@@ -163,7 +145,7 @@ def main() -> str | None:
         return "the benchmarks need an NVIDIA GPU; `python -m jax_halfops` times any device"
 
     copy_rate = timing.copy_rate()
-    machine, results = environment(copy_rate), {}
+    machine, results = record.environment() | conditions(copy_rate), {}
     if arguments.update and arguments.output.exists():
         earlier = json.loads(arguments.output.read_bytes())
         if (device := earlier["environment"]["device"]) != machine["device"]:
@@ -181,7 +163,7 @@ def main() -> str | None:
         result = measure(case, compiled, arguments.peers, copy_rate)
         print(summary(result), flush=True)
         results[suite, case.name] = {"op": op, "suite": suite, **result}
-        save(arguments.output, machine, results.values())
+        record.save(arguments.output, results.values(), **machine)
     return f"wrong results: {', '.join(wrong)}" if wrong else None
 
 

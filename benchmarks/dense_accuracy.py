@@ -1,7 +1,6 @@
 """Measures the error of dense's GELU, and of its peers, on all 65,536 inputs of each half type."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_halfops as ho
+from benchmarks import record
 from tests import gelu_oracle as oracle
 
 _ROWS, _DEPTH = 512, 8  # A product for which dense is one call.
@@ -49,11 +49,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a JSON file for the errors")
     arguments = parser.parse_args()
     results = [_measure(dtype, name) for dtype in ("float16", "bfloat16") for name in _FUNCTIONS]
-    environment = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-    print(environment, *results, sep="\n")
+    print(record.environment(), *results, sep="\n")
     if arguments.output:
-        report = {"environment": environment, "results": results}
-        arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        record.save(arguments.output, results)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import json
 import re
 import statistics
 import sys
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks import timing
+from benchmarks import record, timing
 from benchmarks.case import Case
 from benchmarks.dot_cases import DTYPES, product_case
 from benchmarks.dot_shapes import Shape, shapes
@@ -93,13 +92,13 @@ def main() -> str | None:
     drawn = itertools.islice(shapes(arguments.seed), arguments.points)
     with ThreadPoolExecutor(16) as pool:
         points = list(pool.map(lambda shape: _prepare(shape, not arguments.no_xla), drawn))
-    print(jax.devices()[0].device_kind, "jax", jax.__version__, "times in microseconds")
+    print(record.environment(), "times in microseconds")
     results = []
     for result in map(_measure, points):
         results.append(result)
         print(f"{result['case']:<52}", *result["paths"].values(), result["us"], flush=True)
     if arguments.output:
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        record.save(arguments.output, results, seed=arguments.seed)
     to_xla = sum(x["paths"]["default"] == "xla" for x in results)
     print(f"implementation=None gives {to_xla} of {len(results)} points to XLA")
     for pair in itertools.product(["default", "native"], ["jax", "twin"]):

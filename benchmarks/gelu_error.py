@@ -3,14 +3,17 @@
 import argparse
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_halfops as ho
+from benchmarks import record
 from tests import gelu_oracle as oracle
 
 FUNCTIONS = {"jax.nn.gelu": jax.nn.gelu, "fast_gelu": ho.fast_gelu}
@@ -20,10 +23,17 @@ QUANTITIES = {"value": oracle.value, "derivative": oracle.slope}
 EDGES = np.linspace(-8, 8, 129)
 
 
-def errors(gelu: Callable[..., jax.Array], dtype: str, form: str, quantity: str) -> np.ndarray:
+class Case(NamedTuple):
+    dtype: str
+    function: str
+    form: str
+    quantity: str
+
+
+def errors(dtype: str, name: str, form: str, quantity: str) -> np.ndarray:
     """In ulp, by the input's bits. It is inf where the result is wrongly not finite."""
     x = every_input(dtype)
-    function = functools.partial(gelu, approximate=FORMS[form])
+    function = functools.partial(FUNCTIONS[name], approximate=FORMS[form])
     result = jax.jit(jax.vmap(function if quantity == "value" else jax.grad(function)))(x)
     exact = QUANTITIES[quantity](x, FORMS[form])
     error = np.nan_to_num(abs(oracle.wide(result) - exact), nan=np.inf, posinf=np.inf)
@@ -35,23 +45,22 @@ def every_input(dtype: str) -> np.ndarray:
     return x[np.isfinite(oracle.wide(x))]
 
 
-def measure() -> dict[str, list[float]]:
-    """Prints each worst error, and returns the worst between each two of EDGES."""
-    curves = {}
-    for dtype in DTYPES:
-        bins = np.digitize(oracle.wide(every_input(dtype)), EDGES)
-        for name, gelu in FUNCTIONS.items():
-            for form in FORMS:
-                for quantity in QUANTITIES:
-                    key = f"{name} {dtype} {form} {quantity}"
-                    error = errors(gelu, dtype, form, quantity)
-                    finite = np.isfinite(error)
-                    print(f"{key}: {error[finite].max():.2f} ulp, {(~finite).sum()} not finite")
-                    curves[key] = [float(error[bins == i].max()) for i in range(1, len(EDGES))]
-    return curves
+def summary(case: Case, error: np.ndarray) -> dict[str, Any]:
+    lost = abs(oracle.wide(every_input(case.dtype)))[~np.isfinite(error)]
+    return case._asdict() | {
+        "worst_ulp": round(error[np.isfinite(error)].max().item(), 2),
+        "not_finite": lost.size,
+        "not_finite_from": float(f"{lost.min():.4g}") if lost.size else None,
+    }
 
 
-def plot(curves: Mapping[str, Sequence[float]], device: str, path: Path) -> None:
+def curve(case: Case, error: np.ndarray) -> np.ndarray:
+    """The worst error between each two of EDGES."""
+    bins = np.digitize(oracle.wide(every_input(case.dtype)), EDGES)
+    return np.array([error[bins == i].max() for i in range(1, len(EDGES))])
+
+
+def plot(measured: Mapping[Case, np.ndarray], device: str, path: Path) -> None:
     pyplot = importlib.import_module("matplotlib.pyplot")
     figure, axes = pyplot.subplots(
         2, 2, figsize=(9, 5.5), sharex=True, sharey=True, layout="constrained"
@@ -60,9 +69,10 @@ def plot(curves: Mapping[str, Sequence[float]], device: str, path: Path) -> None
         for panel, quantity in zip(row, QUANTITIES, strict=True):
             for name, color in zip(FUNCTIONS, ("tab:orange", "tab:blue"), strict=True):
                 for form, style in zip(FORMS, ("-", ":"), strict=True):
-                    curve = np.maximum(curves[f"{name} {dtype} {form} {quantity}"], 0.1)
+                    case = Case(dtype, name, form, quantity)
+                    worst = np.maximum(curve(case, measured[case]), 0.1)
                     label = f"{name}, {form} form"
-                    panel.stairs(curve, EDGES, baseline=None, color=color, ls=style, label=label)
+                    panel.stairs(worst, EDGES, baseline=None, color=color, ls=style, label=label)
             panel.axhline(1, color="gray", linewidth=0.5)
             panel.set(title=f"{dtype} {quantity}", yscale="log", xlabel="x", ylabel="worst ulp")
             panel.label_outer()
@@ -73,9 +83,16 @@ def plot(curves: Mapping[str, Sequence[float]], device: str, path: Path) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gelu_error", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("docs/gelu_error.png"))
-    output = parser.parse_args().output
-    plot(measure(), jax.devices()[0].device_kind, output)
+    parser.add_argument("--plot", type=Path, default=Path("docs/gelu_error.png"))
+    parser.add_argument("--output", type=Path, help="a JSON file for the worst errors")
+    arguments = parser.parse_args()
+    cases = itertools.product(DTYPES, FUNCTIONS, FORMS, QUANTITIES)
+    measured = {Case(*each): errors(*each) for each in cases}
+    results = list(itertools.starmap(summary, measured.items()))
+    print(record.environment(), *results, sep="\n")
+    if arguments.output:
+        record.save(arguments.output, results)
+    plot(measured, jax.devices()[0].device_kind, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import timing
+from benchmarks import record, timing
 from benchmarks.dot_cases import DTYPES, product_case
 
 _SIDE = 4096
@@ -39,9 +38,9 @@ def main() -> str | None:
     if jax.default_backend() != "gpu":
         return "float16 sums need an NVIDIA GPU"
     results = list(map(_measure, _DEPTHS))
-    print(jax.devices()[0].device_kind, "jax", jax.__version__, *results, sep="\n")
+    print(record.environment(), *results, sep="\n")
     if arguments.output:
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        record.save(arguments.output, results)
     return None
 
 

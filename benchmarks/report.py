@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / page for page in ("README.md", "docs/performance.md", "docs/batched_dot.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = ROOT / "benchmarks" / "results"
 OPS = {"top_k": "top_k", "gelu": "fast_gelu", "dot": "batched_dot", "dense": "dense"}
 
@@ -136,12 +136,40 @@ def _random_losses(results: list[Result]) -> str:
 def _half_sums() -> str:
     rows = (
         [x["case"], *map(_us, x["us"].values()), *(f"{e:.1e}" for e in x["errors"].values())]
-        for x in load("half_sums")
+        for x in load("half_sums")["results"]
     )
     columns = [
         f"{what}, {sums} sums" for what in ("us", "Error") for sums in ("float32", "float16")
     ]
     return _table("Case", *columns, rows=rows)
+
+
+def _gelu_error() -> str:
+    def rows() -> Iterator[list[str]]:
+        results = load("gelu_error")["results"]
+        for value, slope in zip(results[::2], results[1::2], strict=True):
+            worst = [f"{x['worst_ulp']:,.1f}" for x in (value, slope)]
+            lost = [
+                f"{x['not_finite']:,} {x['quantity']}s, from abs(x) = {x['not_finite_from']:g}"
+                for x in (value, slope)
+                if x["not_finite"]
+            ]
+            names = [value["dtype"], f"`{value['function']}`", value["form"]]
+            yield [*names, *worst, "; ".join(lost) or "none"]
+
+    columns = ["Type", "Function", "Form", "Value, ulp", "Derivative, ulp", "Wrongly not finite"]
+    return _table(*columns, rows=rows())
+
+
+def _dense_accuracy() -> str:
+    def row(x: Result) -> Iterator[Any]:
+        yield from (x["dtype"], f"`{x['function']}`", f"{x['largest_error']:.1e}")
+        yield from (f"{x['ulp_above'][low]:,.1f}" for low in ("0", "-4"))
+        yield from (x["finite_inputs_lost"], ", ".join(x["at_infinities"]))
+
+    columns = ["Type", "Function", "Largest error", "ulp, x > 0", "ulp, x > -4"]
+    rows = map(row, load("dense_accuracy")["results"])
+    return _table(*columns, "Wrongly not finite", "At -inf, inf", rows=rows)
 
 
 def _programs() -> str:
@@ -171,9 +199,11 @@ def _sections() -> dict[str, str]:
         "variations": _variations(report["results"]),
         "losses": _losses(report["results"]),
         "programs": _programs(),
-        "random_products": _random_products(load("dot_sweep")),
-        "random_losses": _random_losses(load("dot_sweep")),
+        "random_products": _random_products(load("dot_sweep")["results"]),
+        "random_losses": _random_losses(load("dot_sweep")["results"]),
         "half_sums": _half_sums(),
+        "gelu_error": _gelu_error(),
+        "dense_accuracy": _dense_accuracy(),
     }
 
 

@@ -1,9 +1,7 @@
 """Times the examples and tiny calls by the wall clock, with and without us, on any device."""
 
 import argparse
-import datetime
 import functools
-import json
 import statistics
 import sys
 import time
@@ -15,8 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-import jax_halfops
-from benchmarks import programs
+from benchmarks import programs, record
 
 _FEWEST_RUNS = 3
 
@@ -47,18 +44,12 @@ def main(argv: list[str] | None = None) -> str | None:
     parser.add_argument("--seconds", type=float, default=0.3, help="spent on timing each case")
     parser.add_argument("--output", type=Path, default=Path("wall_clock.json"))
     arguments = parser.parse_args(argv)
-    known = [*programs.examples(), *programs.tiny_calls()]
+    known = [*programs.examples(), programs.layer(), *programs.tiny_calls()]
     chosen = [each for each in known if any(word in each.name for word in arguments.words or [""])]
     if not chosen:
         return "\n".join(["no case matches; the cases are:", *(each.name for each in known)])
 
-    environment = {
-        "date": datetime.date.today().isoformat(),
-        "device": jax.devices()[0].device_kind,
-        "jax_halfops": jax_halfops.__version__,
-        "jax": jax.__version__,
-    }
-    print(environment, "times in microseconds", sep="\n", flush=True)
+    print(record.environment(), "times in microseconds", sep="\n", flush=True)
     with ThreadPoolExecutor() as pool:
         prepared = list(pool.map(warm_up, chosen))
     results, wrong = [], []
@@ -74,8 +65,7 @@ def main(argv: list[str] | None = None) -> str | None:
         )
         us = {"ours": round(ours, 1), "jax": round(stock, 1)}
         results.append({"case": program.name, "us": us, "bar_ratio": program.bar})
-    report = {"environment": environment, "results": results}
-    arguments.output.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    record.save(arguments.output, results)
     return f"results differ from stock JAX's: {'; '.join(wrong)}" if wrong else None
 
 

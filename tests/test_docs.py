@@ -4,14 +4,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks import report
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in report.PAGES}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -55,6 +53,7 @@ def test_the_readme_lists_every_page():
     assert listed == PAGES.keys() - {"README.md"}
 
 
-@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
-def test_the_tables_are_those_of_the_committed_results(page):
+@pytest.mark.parametrize("name", [name for name in PAGES if "<!--" in prose(PAGES[name])])
+def test_the_tables_are_those_of_the_committed_results(name):
+    page = PAGES[name]
     assert report.refreshed(page) == page.read_text("utf-8"), "run python -m benchmarks.report"
