@@ -187,8 +187,8 @@ def _xla_is_faster(p: Problem, path: Path) -> bool:
         return True  # XLA folds the batch into m, where BLAS would leave most of each tile empty.
     if p.batches[0] != p.batches[1]:
         # For a shared operand, XLA transposes the other one or the result. That pays only on
-        # misaligned rows, where it aligns them or leaves b as it is.
-        pays = not p.is_aligned and (p.is_aligned_in_xla or p.spec.transpose_b)
+        # misaligned rows, where it aligns them, or leaves b as it is in a brief product.
+        pays = not p.is_aligned and (p.is_aligned_in_xla or (p.spec.transpose_b and p.flops < 2e9))
         if path == "small" or not pays:
             return False
     if path == "small":
