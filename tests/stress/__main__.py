@@ -104,7 +104,7 @@ def main():
     options.logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as pool:
         options.harness = harness.build(folder)
-        # Sanitizers that start together on the same ports can crash. Each takes up to ten.
+        # Sanitizers that start together can crash, probably when they share a range of ports.
         work = list(zip(jobs, itertools.count(FIRST_PORT, 16)))
         passed = list(pool.map(lambda x: run(*x, options), [x for x in work if not x[0].alone]))
         passed += [run(job, port, options) for job, port in work if job.alone]
