@@ -18,10 +18,14 @@ inline Status LargestCluster([[maybe_unused]] const void* kernel, int& blocks) {
   return {};
 }
 
-// Orders the accesses of all its threads. No block may exit while another still reads from it.
+// Orders its threads' writes to their own blocks' shared memory, and no others, since a fence for
+// global memory costs several times more. No block may exit while another still reads from it.
 HALFOPS_DEVICE void SyncCluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
 #else
   SyncBlock();
 #endif

@@ -50,6 +50,7 @@ inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 HALFOPS_DEVICE void SyncLanes() { __syncwarp(); }
 HALFOPS_DEVICE LaneMask Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) { return __reduce_add_sync(kAllLanes, x); }
+HALFOPS_DEVICE int LaneMax(int x) { return __reduce_max_sync(kAllLanes, x); }
 
 // T is an integer or float of 4 or 8 bytes.
 template <typename T>

@@ -48,6 +48,11 @@ HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) {
   for (int mask = 32; mask > 0; mask /= 2) x += __shfl_xor(x, mask);
   return x;
 }
+HALFOPS_DEVICE int LaneMax(int x) {
+#pragma unroll
+  for (int mask = 32; mask > 0; mask /= 2) x = max(x, __shfl_xor(x, mask));
+  return x;
+}
 
 template <typename T>
 HALFOPS_DEVICE T Shuffle(T x, int lane) {

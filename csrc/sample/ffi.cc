@@ -1,4 +1,4 @@
-// jax_halfops_sample_v1(logits[..., n], options[..., 6]) -> outcomes[..., 2]
+// jax_halfops_sample_v1(logits[..., n], options[..., 6]) -> tokens[..., 1], cutoffs[..., 1]
 #include "handler.h"
 #include "sample/sample.h"
 
@@ -8,18 +8,18 @@ namespace {
 constexpr const char* kOp = "sample";
 
 ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer logits, ffi::Buffer<ffi::U32> options,
-                   ffi::ResultBuffer<ffi::S32> outcomes) {
+                   ffi::ResultBuffer<ffi::S32> tokens, ffi::ResultBuffer<ffi::S32> cutoffs) {
   const std::optional<DType> dtype = ToDType(logits.element_type());
   if (!dtype) return InvalidArgument(kOp, "takes float16, bfloat16 or float32");
   const int64_t n = logits.dimensions().size() == 0 ? 0 : logits.dimensions().back();
   if (n < 1 || n > kMaxVocabulary) return InvalidArgument(kOp, "takes from 1 to 2^23 tokens");
   const size_t rows = logits.element_count() / n;
-  if (options.size_bytes() != rows * sizeof(Options) ||
-      outcomes->size_bytes() != rows * sizeof(Outcome)) {
+  if (options.size_bytes() != rows * sizeof(Options) || tokens->element_count() != rows ||
+      cutoffs->element_count() != rows) {
     return InvalidArgument(kOp, "the shapes do not agree");
   }
-  const Sampling sampling{logits.untyped_data(), static_cast<Options*>(options.untyped_data()),
-                          static_cast<Outcome*>(outcomes->untyped_data()),
+  const Sampling sampling{logits.untyped_data(),      static_cast<Options*>(options.untyped_data()),
+                          tokens->typed_data(),       cutoffs->typed_data(),
                           static_cast<int64_t>(rows), static_cast<int>(n)};
   return ToError(kOp, Sample(*dtype, sampling, stream));
 }
@@ -29,6 +29,7 @@ HALFOPS_CUSTOM_CALL(jax_halfops_sample_v1, Execute,
                         .Ctx<ffi::PlatformStream<gpu::Stream>>()
                         .Arg<ffi::AnyBuffer>()
                         .Arg<ffi::Buffer<ffi::U32>>()
+                        .Ret<ffi::Buffer<ffi::S32>>()
                         .Ret<ffi::Buffer<ffi::S32>>());
 
 }  // namespace

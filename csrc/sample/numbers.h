@@ -14,9 +14,6 @@
 namespace halfops::sample {
 
 template <typename T>
-using BitsOf = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-
-template <typename T>
 inline constexpr uint32_t kMinusInfinity =
     std::is_same_v<T, Half> ? 0xfc00 : 0xff800000U >> (32 - 8 * sizeof(T));
 
@@ -29,7 +26,7 @@ HALFOPS_DEVICE float FromBits(uint32_t bits) {
   }
 }
 
-// For a value that T holds.
+// A value that T does not hold gets the code of a neighbour.
 template <typename T>
 HALFOPS_DEVICE int CodeOf(float x) {
   uint32_t bits = gpu::FloatBits(fabsf(x));
@@ -49,6 +46,14 @@ struct Range {
 
   HALFOPS_DEVICE uint32_t Width() const { return static_cast<uint32_t>(high) - low; }
 };
+
+inline constexpr Range kEmpty{INT32_MAX, INT32_MIN};
+
+HALFOPS_DEVICE Range Hull(Range a, Range b) {
+  return {std::min(a.low, b.low), std::max(a.high, b.high)};
+}
+
+HALFOPS_DEVICE Range HullOfLanes(Range x) { return {~gpu::LaneMax(~x.low), gpu::LaneMax(x.high)}; }
 
 // The lowest code that `passes`, which higher ones then do too, or else the highest. A whole warp
 // calls it, and each round tries a code in every lane.
@@ -72,7 +77,10 @@ HALFOPS_DEVICE int IntegerOf(float rounded) {
   return static_cast<int>(gpu::FloatBits(rounded) - gpu::FloatBits(kRounder));
 }
 
-// In two digits of 20 bits, so that a warp can add 2^11 masses in 32-bit arithmetic.
+HALFOPS_DEVICE uint64_t WholeMass(float share) { return llrintf(share * 0x1p40F); }
+
+// The same number in two digits of 20 bits, so that a warp can add 2^11 masses in 32-bit
+// arithmetic.
 struct Mass {
   uint32_t high = 0;
   uint32_t low = 0;  // Signed.
@@ -83,27 +91,40 @@ struct Mass {
     const float low = fmaf(fmaf(share, kDigit, kRounder - high), kDigit, kRounder);
     return {static_cast<uint32_t>(IntegerOf(high)), static_cast<uint32_t>(IntegerOf(low))};
   }
+  HALFOPS_DEVICE void Add(Mass other) { *this = {high + other.high, low + other.low}; }
+  HALFOPS_DEVICE Mass OfLanes() const { return {gpu::LaneSum(high), gpu::LaneSum(low)}; }
   HALFOPS_DEVICE uint64_t Whole() const { return (uint64_t{high} << 20) + static_cast<int>(low); }
 };
 
-inline constexpr float kMassless = -41.5F;  // Exponents under this have no mass.
-
 class Softmax {
  public:
-  HALFOPS_DEVICE Softmax(float best, float temperature)
-      : half_best_(best / 2),
-        rate_(fminf(fmaxf(2.885390082F / temperature, FLT_TRUE_MIN), FLT_MAX)) {}
+  HALFOPS_DEVICE explicit Softmax(float temperature)
+      : rate_(fminf(fmaxf(2.885390082F / temperature, FLT_TRUE_MIN), FLT_MAX)) {}
 
+  // For logits whose best is this.
+  HALFOPS_DEVICE Softmax Below(float best) const {
+    Softmax other = *this;
+    other.half_best_ = best / 2;
+    return other;
+  }
+
+  // Logits further than this below the best have no mass.
+  HALFOPS_DEVICE float Reach() const { return 2 * 41.5F / rate_; }
   // Half its distance below the best, which cannot overflow.
   HALFOPS_DEVICE float Depth(float x) const { return fmaf(x, -0.5F, half_best_); }
   // The binary logarithm of its share. fminf turns the NaN of inf - inf into 0.
-  HALFOPS_DEVICE float Exponent(float x) const { return fminf(Depth(x) * -rate_, 0); }
+  HALFOPS_DEVICE float Exponent(float x) const { return fminf(ExponentAt(Depth(x)), 0); }
   // Its probability over that of the best.
   HALFOPS_DEVICE float Share(float x) const { return gpu::FastExp2(Exponent(x)); }
-  HALFOPS_DEVICE uint64_t MassOf(float x) const { return Mass::Of(Share(x)).Whole(); }
+  HALFOPS_DEVICE float ShareIf(bool is_kept, float x) const {
+    return gpu::FastExp2(is_kept ? Exponent(x) : -INFINITY);
+  }
+  HALFOPS_DEVICE uint64_t MassOf(float x) const { return WholeMass(Share(x)); }
+  // Its exponent, if the best is finite.
+  HALFOPS_DEVICE float ExponentAt(float depth) const { return depth * -rate_; }
 
  private:
-  float half_best_;
+  float half_best_ = 0;
   float rate_;
 };
 

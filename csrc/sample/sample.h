@@ -18,15 +18,11 @@ struct Options {
   uint32_t random_high, random_low;
 };
 
-struct Outcome {
-  int32_t token;   // n if the row or an option has a NaN, or if nothing is above -inf.
-  int32_t cutoff;  // The code, as in numbers.h, below which logits are dropped.
-};
-
 struct Sampling {
   const void* logits;  // [rows, n]
   const Options* options;
-  Outcome* outcomes;
+  int32_t* tokens;   // n if the row or an option has a NaN, or if nothing is above -inf.
+  int32_t* cutoffs;  // The code, as in numbers.h, below which logits are dropped.
   int64_t rows;
   int n;
 };

@@ -1,6 +1,5 @@
-// A row's *team* is a cluster of blocks. Each has a part of the row, cut into *spans* that its
-// warps take in turn. This is their shared memory, and the ways in which they agree on a number.
-// Whole blocks call each function, and all threads get the same answer.
+// A row's *team* is a cluster of blocks, whose warps take the row's *spans* in turn. This is their
+// shared memory, and the way in which they agree on a number.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +10,7 @@
 
 namespace halfops::sample {
 
-inline constexpr int kMaxThreads = 512;
+inline constexpr int kMaxThreads = 1024;
 inline constexpr int kMaxSpans = 1024;
 inline constexpr int kBins = 2048;
 inline constexpr int kStretch = 32;    // Bins that a block sums before the others read them.
@@ -27,10 +26,11 @@ struct Sums {
     low[i] = static_cast<uint32_t>(x);
     high[i] = x >> 32;
   }
-  HALFOPS_DEVICE void Add(int i, uint64_t x) {
-    const uint32_t carry = (uint64_t{gpu::AtomicAdd(&low[i], static_cast<uint32_t>(x))} + x) >> 32;
-    if (carry != 0) gpu::AtomicAdd(&high[i], carry);
+  // Returns what is left for Carry. Several of these can be under way at once.
+  HALFOPS_DEVICE uint32_t AddLow(int i, uint64_t x) {
+    return (uint64_t{gpu::AtomicAdd(&low[i], static_cast<uint32_t>(x))} + x) >> 32;
   }
+  HALFOPS_DEVICE void Carry(int i, uint32_t carry) { if (carry != 0) gpu::AtomicAdd(&high[i], carry); }
   HALFOPS_DEVICE uint64_t operator[](int i) const { return uint64_t{high[i]} << 32 | low[i]; }
 };
 
@@ -41,16 +41,51 @@ struct Crossing {
   int index;        // Or -1 if it never does.
 };
 
-// The logits that the whole team listed.
-struct Candidates {
-  uint64_t masses[kMaxList];
-  int codes[kMaxList];
-  uint64_t partial[kMaxThreads];
+// Runs through `weight(i)` for i under `count`, up to `target(their total)`. A whole warp calls it.
+// Each lane sums a run of items, and then the warp divides the run that holds the target.
+template <typename Weight, typename Target>
+HALFOPS_DEVICE Crossing Cross(int count, Weight weight, Target target) {
+  Crossing found{0, 0, 0};
+  uint64_t goal = 0;
+  for (int end = count, each = 0; each != 1;) {
+    const bool is_first = each == 0;
+    each = static_cast<uint32_t>(end - found.index + gpu::kLanes - 1) / gpu::kLanes;
+    const int first = found.index + Lane() * each;
+    uint64_t own = 0;
+    for (int i = first; i < std::min(first + each, end); ++i) own += weight(i);
+    const uint64_t through = found.before + InclusiveLaneSum(own);
+    if (is_first) {
+      const uint64_t total = gpu::Shuffle(through, gpu::kLanes - 1);
+      goal = target(total);
+      if (goal >= total) return {total, 0, -1};
+    }
+    const int lane = gpu::PopCount(gpu::Ballot(through <= goal));
+    found = {gpu::Shuffle(through - own, lane), gpu::Shuffle(own, lane), found.index + lane * each};
+    end = std::min(found.index + each, end);
+  }
+  return found;
+}
+
+// The bin of a histogram in which a search finds the weight that it needs.
+struct Bin {
+  Crossing crossing;
+  Range codes;
+  uint64_t need;
 };
 
+// The logits that the whole team listed.
+struct Candidates {
+  Mass masses[kMaxList];
+  int codes[kMaxList];
+};
+
+// A block fills only its own spans' entries.
 struct Shared {
   float span_maxima[kMaxSpans];
-  Sums<kMaxSpans> span_masses;
+  union {
+    Sums<kMaxSpans> span_masses;
+    float span_shares[kMaxSpans];  // With no filter: the sum of the shares of the span's own best.
+  };
   union {
     Sums<kBins> bins;
     Candidates candidates;
@@ -60,24 +95,24 @@ struct Shared {
   int listed_codes[kMaxList];
   uint16_t listed_spans[kMaxList];
   uint32_t listed;
-  Range warp_ranges[kMaxThreads / gpu::kLanes];
-  Range range;
-  uint64_t warp_sums[kMaxThreads / gpu::kLanes];
-  uint64_t mass;
-  Crossing crossing;
+  Range warp_hulls[kMaxThreads / gpu::kLanes];
+  // What the first warp has decided.
+  Range hull;
+  Bin bin;
+  int cutoff;
+  int likely;
 };
 
-inline constexpr Range kEmpty{INT32_MAX, INT32_MIN};
-
-HALFOPS_DEVICE Range Hull(Range a, Range b) {
-  return {std::min(a.low, b.low), std::max(a.high, b.high)};
-}
-
-HALFOPS_DEVICE Range HullOfLanes(Range x, int lanes) {
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    x = Hull(x, {gpu::ShuffleXor(x.low, distance), gpu::ShuffleXor(x.high, distance)});
+// The whole block calls it, and gets what its first warp returns. More warps would only compete to
+// run the same instructions. The block must have synchronised since it last read `slot`.
+template <typename Result, typename Decision>
+HALFOPS_DEVICE Result Decide(Result& slot, Decision decision) {
+  if (WarpIndex() == 0) {
+    const Result result = decision();
+    if (Lane() == 0) slot = result;
   }
-  return x;
+  gpu::SyncBlock();
+  return slot;
 }
 
 struct Team {
@@ -86,51 +121,23 @@ struct Team {
   int rank;
 
   HALFOPS_DEVICE void Sync() const { size == 1 ? gpu::SyncBlock() : gpu::SyncCluster(); }
-  HALFOPS_DEVICE const Shared& Of(int block) const { return gpu::InBlock(block, shared); }
-
-  // The team must synchronise again before the next call.
-  HALFOPS_DEVICE Range HullOfThreads(Range x) const {
-    x = HullOfLanes(x, gpu::kLanes);
-    const int warp = WarpIndex();
-    if (Lane() == 0) shared.warp_ranges[warp] = x;
-    gpu::SyncBlock();
-    if (warp == 0) {
-      x = HullOfLanes(Lane() < Warps() ? shared.warp_ranges[Lane()] : x, kMaxThreads / gpu::kLanes);
-      if (Lane() == 0) shared.range = x;
-    }
-    Sync();
-    return HullOfLanes(Of(Lane() & (size - 1)).range, size);
+  // Also of the block that has this span.
+  HALFOPS_DEVICE const Shared& Of(int block) const {
+    return gpu::InBlock(block & (size - 1), shared);
   }
 
-  // Within this block: runs through `weight(i)` for i under `count`, up to `target(their total)`.
-  template <typename Weight, typename Target>
-  HALFOPS_DEVICE Crossing Cross(int count, Weight weight, Target target) const {
-    const int each = CeilDiv(count, gpu::ThreadCount());
-    const int first = gpu::ThreadIndex() * each;
-    const int last = std::min(first + each, count);
-    uint64_t own = 0;
-    for (int i = first; i < last; ++i) own += weight(i);
-    const uint64_t through = InclusiveLaneSum(own);
-    const int warp = WarpIndex();
-    if (Lane() == gpu::kLanes - 1) shared.warp_sums[warp] = through;
-    gpu::SyncBlock();
-    uint64_t before = through - own;
-    uint64_t total = 0;
-    for (int i = 0; i < Warps(); ++i) {
-      total += shared.warp_sums[i];
-      before += i < warp ? shared.warp_sums[i] : 0;
+  // Every thread posts a range. After a Sync, any warp may ask for the hull of them all.
+  HALFOPS_DEVICE void Post(Range range) const {
+    range = HullOfLanes(range);
+    if (const int warp = WarpIndex(); Lane() == 0) shared.warp_hulls[warp] = range;
+  }
+  HALFOPS_DEVICE Range PostedHull() const {
+    Range hull = kEmpty;
+    if (Lane() < Warps()) {
+#pragma unroll 8
+      for (int block = 0; block < size; ++block) hull = Hull(hull, Of(block).warp_hulls[Lane()]);
     }
-    const uint64_t goal = target(total);
-    if (before <= goal && goal < before + own) {
-      int i = first;
-      for (; i + 1 < last && before + weight(i) <= goal; ++i) {
-        before += weight(i);
-        own -= weight(i);
-      }
-      shared.crossing = {before, i + 1 < last ? weight(i) : own, i};
-    }
-    gpu::SyncBlock();
-    return goal < total ? shared.crossing : Crossing{total, 0, -1};
+    return HullOfLanes(hull);
   }
 };
 

@@ -90,14 +90,15 @@ def _check(op: str, logits: Any, implementation: Any) -> tuple[jax.Array, Implem
 
 def _run(
     op: str, key: jax.Array | None, logits: jax.Array, filters: Filters, implementation: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Each row's outcome and temperature."""
+) -> list[jax.Array]:
+    """Each row's token, cut-off and temperature, as [..., 1]."""
     logits, filters = lax.stop_gradient((logits, filters))
     rows = jax.typeof(jnp.zeros_like(logits).max(-1))
     random = None if key is None else options.random_words(op, key, rows.shape)
     each = filters.of_rows(op, rows, random)
     sorts = filters.top_k is not None or filters.top_p is not None
-    return outcomes(logits, each.packed(), sorts=sorts, implementation=implementation), each[0]
+    found = outcomes(logits, each.packed(), sorts=sorts, implementation=implementation)
+    return [*found, each.temperature[..., None]]
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
@@ -107,11 +108,9 @@ def _sample(key: jax.Array, logits: jax.Array, filters: Filters, implementation:
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _filter(logits: jax.Array, filters: Filters, implementation: Any) -> jax.Array:
-    outcome, temperature = _run("filter_logits", None, logits, filters, implementation)
+    of_rows = _run("filter_logits", None, logits, filters, implementation)
     tokens = arguments.with_rank(lax.iota(jnp.int32, logits.shape[-1]), logits.ndim)
-    logits, tokens, token, cutoff, temperature = sharding.alike(
-        logits, tokens, outcome[..., :1], outcome[..., 1:], temperature[..., None]
-    )
+    logits, tokens, token, cutoff, temperature = sharding.alike(logits, tokens, *of_rows)
     is_greedy = (temperature <= 0) & (cutoff != KEEP_ALL)
     is_kept = jnp.where(
         is_greedy, tokens == token, layout.codes(lax.stop_gradient(logits)) >= cutoff

@@ -67,7 +67,7 @@ def _draw(masses: jax.Array, options: Options) -> jax.Array:
     return _descend(_tree(masses), choose, chances)
 
 
-def _row(logits: jax.Array, words: jax.Array, sorts: bool) -> jax.Array:
+def _row(logits: jax.Array, words: jax.Array, sorts: bool) -> list[jax.Array]:
     options, n, codes = Options.unpack(words), logits.size, layout.codes(logits)
     top = codes.max()
     best = layout.values(top, logits.dtype)
@@ -90,11 +90,11 @@ def _row(logits: jax.Array, words: jax.Array, sorts: bool) -> jax.Array:
     token = jnp.where(is_greedy, lax.argmax(codes, 0, jnp.int32), drawn)
     floats = jnp.stack([options.temperature, options.top_p, options.min_p])
     is_valid = ~(jnp.isnan(logits).any() | jnp.isnan(floats).any() | jnp.isneginf(best))
-    outcome = jnp.stack([token, jnp.where(is_greedy, top, cutoff)])
-    return jnp.where(is_valid, outcome, jnp.array([n, KEEP_ALL], jnp.int32))
+    cutoff = jnp.where(is_greedy, top, cutoff)
+    return [jnp.where(is_valid, token, n)[None], jnp.where(is_valid, cutoff, KEEP_ALL)[None]]
 
 
-def sample(logits: jax.Array, words: jax.Array, *, site: Site, sorts: bool) -> jax.Array:
+def sample(logits: jax.Array, words: jax.Array, *, site: Site, sorts: bool) -> list[jax.Array]:
     rows = functools.partial(_row, sorts=sorts)
     for _ in range(logits.ndim - 1):
         rows = jax.vmap(rows)

@@ -115,7 +115,7 @@ def filtered(logits, options, implementation):
 def drawn(logits, options, words):
     """The kernel's tokens, for random words of our choice."""
     packed = Options(**options, random_high=words[:, 0], random_low=words[:, 1]).packed()
-    return outcomes(logits, packed, sorts=True, implementation="native")[:, 0]
+    return outcomes(logits, packed, sorts=True, implementation="native")[0][:, 0]
 
 
 def as_words(numbers):

@@ -53,10 +53,11 @@ def test_hard_rows_of_real_widths(n, dtype):
         oracle.check(rng, rows_of(n, dtype))
 
 
-def test_no_plan_changes_a_bit(host):
+@pytest.mark.parametrize("options", [{"top_p": 0.95}, {"top_k": 300}, {}], ids=str)
+def test_no_plan_changes_a_bit(host, options):
     rng = np.random.default_rng(0)
     logits = rows_of(70_001, F32)[[0, 10]]
-    operands = same_options(2, top_p=0.95), rng.integers(2**32, size=(2, 2), dtype=np.uint32)
+    operands = same_options(2, **options), rng.integers(2**32, size=(2, 2), dtype=np.uint32)
     results = set()
     for settings in [{"cluster": 1}, {"multiprocessors": 100, "misalignment": 1}]:
         with host.using(**settings):
@@ -66,12 +67,30 @@ def test_no_plan_changes_a_bit(host):
 
 
 @pytest.mark.sanitizer(None)
-def test_a_span_of_several_steps(host):
-    logits = rows_of(600_001, F32)[:1]
-    options, words = same_options(1, min_p=0.001), oracle.as_words([2**63])
-    with host.using(cluster=1):
-        results = oracle.filtered(logits, options, "native")
-        oracle.assert_drawn(oracle.drawn(logits, options, words), results, logits, options, words)
+@pytest.mark.parametrize("options", [{"top_k": 20}, {}], ids=str)
+def test_a_span_of_several_steps(options):
+    logits = rows_of(2**20 + 1, F32)[:1]
+    options, words = same_options(1, **options), oracle.as_words([2**63])
+    results = oracle.filtered(logits, options, "native")
+    oracle.assert_filtered(results, logits, options)
+    oracle.assert_drawn(oracle.drawn(logits, options, words), results, logits, options, words)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_rows_alignment_does_not_move_the_edge_between_two_tokens(dtype):
+    """With no filter, spans are summed in floats. A search finds a word at such an edge."""
+    logits, options = np.tile(rows_of(2051, dtype)[0], (8, 1)), same_options(8)
+
+    def tokens(word):
+        return np.asarray(oracle.drawn(logits, options, oracle.as_words([word] * 8)))
+
+    below, above = 0, 2**63
+    token = tokens(above)[0]
+    while above - below > 2**24:
+        middle = (below + above) // 2
+        below, above = (middle, above) if tokens(middle)[0] < token else (below, middle)
+    assert (tokens(below) < token).all()
+    assert (tokens(above) == token).all()
 
 
 @pytest.mark.parametrize("n", [8, 2048])
@@ -114,14 +133,14 @@ def test_no_bits_hang_it_or_give_a_token_out_of_range(dtype):
     options[:, 2] = np.where(
         rng.random(rows) < 0.5, rng.random(rows, F32).view(np.uint32), options[:, 2]
     )
-    call = jax.ffi.ffi_call("jax_halfops_sample_v1", jax.ShapeDtypeStruct((rows, 2), np.int32))
-    tokens = np.asarray(call(logits, options))[:, 0]
+    call = jax.ffi.ffi_call("jax_halfops_sample_v1", [jax.ShapeDtypeStruct((rows,), np.int32)] * 2)
+    tokens = np.asarray(call(logits, options)[0])
     has_nan = np.isnan(logits.astype(F32)).any(1) | np.isnan(options[:, [0, 2, 3]].view(F32)).any(1)
     np.testing.assert_array_equal(tokens == n, has_nan)
     assert ((tokens >= 0) & (tokens <= n)).all()
 
 
 def test_the_handler_refuses_what_would_leave_its_buffers():
-    call = jax.ffi.ffi_call("jax_halfops_sample_v1", jax.ShapeDtypeStruct((2, 2), np.int32))
+    call = jax.ffi.ffi_call("jax_halfops_sample_v1", [jax.ShapeDtypeStruct((2,), np.int32)] * 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match="sample: the shapes do not agree"):
         jax.block_until_ready(call(np.zeros((2, 8), F32), np.zeros((2, 5), np.uint32)))

@@ -52,6 +52,7 @@ inline uint32_t LaneSum(uint32_t x, host::Site site = {}) {
   const auto all = host::Gather(x, site);
   return std::accumulate(all.begin(), all.end(), uint32_t{0});
 }
+inline int LaneMax(int x, host::Site site = {}) { return std::ranges::max(host::Gather(x, site)); }
 
 template <typename T>
 T Shuffle(T x, int lane, host::Site site = {}) {
