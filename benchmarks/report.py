@@ -222,6 +222,22 @@ def _experts() -> dict[str, str]:
     }
 
 
+def _sampling() -> dict[str, str]:
+    report = load("sample")
+
+    def row(x: Result) -> Iterator[str]:
+        yield x["case"].removeprefix("sample ")
+        yield from map(_us, (x["floor_us"], ours(x), x["us"]["xla form"], x["us"]["jax"]))
+        yield _times(speedup(x))
+
+    rows = (row(x) for x in report["results"] if x["suite"] == "sample")
+    return {
+        "sample_machine": _machine(report),
+        "sample": _table("Case", "Floor", "Ours", "Our XLA form", "JAX", "Speed-up", rows=rows),
+        "sample_variations": _variations(report["results"]),
+    }
+
+
 def _sections() -> dict[str, str]:
     report = load("kernels")
     jax = f"JAX {report['environment']['jax']}"

@@ -21,10 +21,10 @@ _FEWEST_RUNS = 3
 
 def warm_up(program: programs.Program) -> tuple[list[Callable[[], Any]], bool]:
     """Our version and the stock one, compiled, and whether their results agree."""
-    inputs = program.inputs()
-    calls = [functools.partial(each, *inputs) for each in (program.ours, program.stock)]
+    inputs, versions = program.inputs(), (program.ours, program.stock)
+    calls, settled = [functools.partial(x, *inputs) for x in versions], program.settled(*inputs)
     with ThreadPoolExecutor() as pool:
-        ours, stock = pool.map(lambda call: np.array(call(), np.float64), calls)
+        ours, stock = pool.map(lambda call: np.array(call(*settled), np.float64), versions)
     return calls, bool(np.linalg.norm(ours - stock) <= program.tolerance * np.linalg.norm(stock))
 
 

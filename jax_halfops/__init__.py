@@ -7,6 +7,7 @@ from jax_halfops._experts import Routing, combine, dispatch
 from jax_halfops._export import export_checks
 from jax_halfops._gelu import fast_gelu
 from jax_halfops._ragged import ragged_dot
+from jax_halfops._sample import filter_logits, sample
 from jax_halfops._top_k import top_k
 
 __all__ = [
@@ -19,7 +20,9 @@ __all__ = [
     "dispatch",
     "export_checks",
     "fast_gelu",
+    "filter_logits",
     "ragged_dot",
+    "sample",
     "top_k",
 ]
 __version__ = "0.1.0"

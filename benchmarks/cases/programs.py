@@ -28,6 +28,8 @@ class Program:
     tolerance: float
     # The most that our time may be, as a share of stock JAX's.
     bar: float = NO_SLOWER
+    # For a random program: from its inputs, others on which the two versions must agree.
+    settled: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs
 
 
 def _normal(seed: int, *shape: int, scale: float = 1, mean: float = 0) -> jax.Array:
@@ -63,6 +65,40 @@ def _minilm() -> search.Weights:
     return weights
 
 
+@functools.cache
+def _gpt2() -> sampling.Weights:
+    """Random weights of the model's shapes. Each layer's are copies, which take the same time."""
+    width = 768
+    layer = {
+        "ln_1": (width,),
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_2": (width,),
+        "mlp.c_fc": (width, 4 * width),
+        "mlp.c_proj": (4 * width, width),
+    }
+    shapes = {"wte": (50257, width), "wpe": (1024, width), "ln_f": (width,)}
+    shapes |= {f"h.{i}.{name}": shape for i in range(12) for name, shape in layer.items()}
+    draw = functools.cache(functools.partial(_normal, 0, scale=0.1))
+    weights = {f"{name}.bias": draw(shape[-1]) for name, shape in shapes.items()}
+    weights |= {f"{name}.weight": draw(*x, mean=len(x) == 1) for name, x in shapes.items()}
+    return jax.tree.map(jnp.copy, weights)
+
+
+def _prompts(batch: int) -> tuple[Any, ...]:
+    prompts = jax.device_put(np.random.default_rng(0).integers(50257, size=(batch, 16)))
+    return _gpt2(), jax.random.key(0), prompts, {"temperature": 1.0, "top_p": 0.9}
+
+
+def _decode(example: ModuleType, *inputs: Any, steps: int) -> jax.Array:
+    """Only each row's first token: after one swap, two texts never meet again."""
+    return example.generate(*inputs, steps=steps)[:, 0]
+
+
+def _greedy(*inputs: Any) -> tuple[Any, ...]:
+    return *inputs[:-1], inputs[-1] | {"temperature": 0.0}
+
+
 def _texts(count: int, length: int) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     mask = np.arange(length) < rng.integers(length // 2, length, (count, 1))
@@ -91,13 +127,14 @@ def examples() -> Iterator[Program]:
     def both(example: ModuleType, run: Callable[..., Any], **options: Any) -> list[Any]:
         return [functools.partial(run, each, **options) for each in (example, twins[example])]
 
-    yield Program(
-        "sampling 64x128256 k=50, 100 steps",
-        lambda: (sampling.random_model(jax.random.key(0)), jax.random.key(1), jnp.arange(64)),
-        *both(sampling, lambda example, *inputs: example.generate(*inputs, steps=100)),
-        tolerance=0,
-        bar=1 / 10,
-    )
+    for batch in (1, 64):
+        yield Program(
+            f"sampling, 64 tokens of GPT-2 at batch {batch}",
+            functools.partial(_prompts, batch),
+            *both(sampling, _decode, steps=64),
+            tolerance=0.2,  # Rounding may swap two tokens that nearly tie, in a row or two.
+            settled=_greedy,
+        )
     yield Program(
         "search, embed 256 passages of 128 tokens",
         lambda: _texts(256, 128),

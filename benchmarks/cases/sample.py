@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import gpt2
+from benchmarks.cases import gpt2, stock
 from benchmarks.harness.case import BARS_US, Case
-from jax_halfops._sample import filter_logits, sample
+from jax_halfops import filter_logits, sample
 
 DATA_ALLOWANCE = 1.5
 FILTERS = {
@@ -45,21 +45,6 @@ def _rows() -> Iterator[Row]:
             yield Row(name, jnp.dtype(row[1]), row[2], (int(row[3]), int(row[4])))
 
 
-def _by_sorting(logits: jax.Array, top_k: Any = None, top_p: Any = None, min_p: Any = None) -> Any:
-    """The usual code, for options that are constants or columns."""
-    x = logits.astype(jnp.float32)
-    cutoff = x.max(-1, keepdims=True) + jnp.log(min_p) if min_p is not None else -jnp.inf
-    if top_p is not None:
-        best = jnp.sort(logits)[:, ::-1].astype(jnp.float32)
-        if top_k is not None:
-            last = jnp.broadcast_to((top_k - 1) % x.shape[1], (len(x), 1))
-            best = jnp.where(best >= jnp.take_along_axis(best, last, 1), best, -jnp.inf)
-        shares = jax.nn.softmax(best)
-        is_kept = (jnp.cumsum(shares, -1) - shares < top_p) & (best > -jnp.inf)
-        cutoff = jnp.maximum(cutoff, jnp.where(is_kept, best, jnp.inf).min(-1, keepdims=True))
-    return jnp.where(x >= cutoff, logits, -jnp.inf)
-
-
 @jax.jit
 def _is_right(result: jax.Array, _key: jax.Array, logits: jax.Array, options: Any) -> jax.Array:
     """A token must be kept at a slightly higher p. Filtered logits must lie between two such."""
@@ -67,7 +52,7 @@ def _is_right(result: jax.Array, _key: jax.Array, logits: jax.Array, options: An
     def kept(slack: float) -> jax.Array:
         columns = {name: x[:, None] for name, x in options.items() if name != "temperature"}
         columns |= {"top_p": columns["top_p"] + slack} if "top_p" in columns else {}
-        return _by_sorting(logits, **columns) > -jnp.inf
+        return stock.filter_logits(logits, **columns) > -jnp.inf
 
     if result.ndim == 1:
         return jnp.take_along_axis(kept(1e-4), result[:, None], 1, fill_value=False).all()
@@ -85,8 +70,8 @@ def _case(
     def inputs(key: jax.Array) -> Any:
         return key, data(jax.random.normal(key, row.shape)).astype(row.dtype), options
 
-    def stock(key: jax.Array, logits: jax.Array, _: Any) -> jax.Array:
-        return jax.random.categorical(key, _by_sorting(logits, **FILTERS[row.filters]))
+    def by_sorting(key: jax.Array, logits: jax.Array, _: Any) -> jax.Array:
+        return jax.random.categorical(key, stock.filter_logits(logits, **FILTERS[row.filters]))
 
     def ours(key: jax.Array, logits: jax.Array, options: Any, implementation: Any) -> jax.Array:
         return sample(key, logits, **options, implementation=implementation)
@@ -96,7 +81,7 @@ def _case(
         "traffic_bytes": row.dtype.itemsize * row.shape[0] * row.shape[1],
         "peers": {}
         if label
-        else {"jax": stock, "xla form": functools.partial(ours, implementation="xla")},
+        else {"jax": by_sorting, "xla form": functools.partial(ours, implementation="xla")},
         "varies": (label, row.name) if label else None,
         "bar_us": BARS_US[row.name] * (DATA_ALLOWANCE if label else 1),
     }

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,28 @@ def batched_dot(
 ) -> jax.Array:
     product = a @ (b.mT if transpose_b else b)
     return product if alpha == 1 else alpha * product
+
+
+def filter_logits(
+    logits: jax.Array, top_k: Any = None, top_p: Any = None, min_p: Any = None
+) -> Any:
+    """The usual code, for options that are constants or columns."""
+    x = logits.astype(jnp.float32)
+    cutoff = x.max(-1, keepdims=True) + jnp.log(min_p) if min_p is not None else -jnp.inf
+    if top_p is not None:
+        best = jnp.sort(logits)[:, ::-1].astype(jnp.float32)
+        if top_k is not None:
+            last = jnp.broadcast_to((top_k - 1) % x.shape[1], (len(x), 1))
+            best = jnp.where(best >= jnp.take_along_axis(best, last, 1), best, -jnp.inf)
+        shares = jax.nn.softmax(best)
+        is_kept = (jnp.cumsum(shares, -1) - shares < top_p) & (best > -jnp.inf)
+        cutoff = jnp.maximum(cutoff, jnp.where(is_kept, best, jnp.inf).min(-1, keepdims=True))
+    return jnp.where(x >= cutoff, logits, -jnp.inf)
+
+
+def sample(key: jax.Array, logits: jax.Array, temperature: Any, **filters: Any) -> jax.Array:
+    drawn = jax.random.categorical(key, filter_logits(logits / temperature, **filters))
+    return jnp.where(temperature == 0, logits.argmax(-1), drawn)
 
 
 def twin(example: ModuleType) -> ModuleType:

@@ -99,6 +99,7 @@ def _trials(batch: int) -> Iterator[_Trial]:
     )
 
     yield _experts_trial(tokens, normal(jnp.bfloat16, 16, 256, 256) / 16, rng)
+    yield _sample_trial(logits)
 
 
 def _experts_trial(x: np.ndarray, w: np.ndarray, rng: np.random.Generator) -> _Trial:
@@ -121,6 +122,26 @@ def _experts_trial(x: np.ndarray, w: np.ndarray, rng: np.random.Generator) -> _T
 
     name = f"experts      bfloat16[{len(x)},256,256], {len(w)} experts"
     return _Trial(name, (x, w, experts), ours, stock, is_right)
+
+
+def _sample_trial(logits: np.ndarray) -> _Trial:
+    """Top-p with a small p, so that a token from outside the nucleus would show."""
+    p, key = 0.05, np.zeros(2, np.uint32)
+
+    def stock(key: jax.Array, logits: jax.Array) -> jax.Array:
+        best = jnp.sort(logits)[:, ::-1]
+        shares = jax.nn.softmax(best.astype(jnp.float32))
+        kept = jnp.where(jnp.cumsum(shares, -1) - shares < p, best, jnp.inf)
+        is_kept = logits >= kept.min(-1, keepdims=True)
+        return jax.random.categorical(key, jnp.where(is_kept, logits, -jnp.inf))
+
+    def is_right(tokens: np.ndarray, rows: np.ndarray) -> bool:
+        masses = np.exp(logits[rows].astype(np.float64))
+        drawn = np.take_along_axis(masses, tokens[:, None] % masses.shape[1], 1)
+        return bool((masses.sum(1, where=masses > drawn) < p * masses.sum(1)).all())
+
+    name = f"sample       bfloat16[{len(logits)},128256], top_p={p}"
+    return _Trial(name, (key, logits), lambda *x: ho.sample(*x, top_p=p), stock, is_right)
 
 
 class _OneLine(logging.Filter):

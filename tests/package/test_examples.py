@@ -1,6 +1,7 @@
 """The examples, as users run them, against references that share no code with them."""
 
 import importlib
+import json
 import os
 import runpy
 import subprocess
@@ -14,14 +15,14 @@ import pytest
 
 import jax_halfops as ho
 from benchmarks.cases import stock
-from examples import sampling
-from package import minilm_reference
+from package import gpt2_reference, minilm_reference
 from package.minilm_reference import TEXTS
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# For a machine that is offline: a folder with the model's files.
+# For a machine that is offline: folders with the models' files.
 MODEL_FOLDER = os.environ.get("JAX_HALFOPS_TEST_MODEL")
+GPT2_FOLDER = os.environ.get("JAX_HALFOPS_TEST_GPT2")
 
 
 def example(name):
@@ -133,30 +134,58 @@ def test_search_names_bad_input(search, arguments, message, tmp_path, monkeypatc
     assert "Repo id" not in error
 
 
-sample = jax.jit(sampling.sample, static_argnums=2)
+@pytest.fixture(scope="module")
+def gpt2():
+    sampling = example("sampling")
+    return sampling.load(GPT2_FOLDER or sampling.MODEL)
+
+
+@pytest.fixture
+def continued(gpt2, monkeypatch, capsys):
+    """What the sampling script prints for these arguments."""
+    monkeypatch.setattr(example("sampling"), "load", lambda _: gpt2)
+
+    def run(*arguments):
+        example("sampling").main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("prompt", gpt2_reference.PROMPTS, ids=["prose", "code", "unicode"])
+def test_gpt2s_greedy_text_is_that_of_transformers(continued, prompt):
+    text = json.loads(gpt2_reference.RECORDED.read_bytes())[prompt]
+    assert continued(prompt, "--temperature", 0, "--tokens", gpt2_reference.TOKENS) == text + "\n\n"
+
+
+def test_each_sampling_flag_reaches_the_sampler(continued):
+    def texts(*flags):  # With every option given, one compilation serves all.
+        return continued("Once", "--tokens", 4, "--samples", 2, "--top-k", 0, "--min-p", 0, *flags)
+
+    greedy = texts("--temperature", 0)
+    assert texts("--top-k", 1) == texts("--top-p", 0) == texts("--min-p", 1) == greedy
+    assert len({greedy, texts(), texts("--seed", 0), texts("--seed", -1)}) == 3
 
 
 @pytest.mark.parametrize(
-    ("k", "p", "kept"), [(5, 1.0, 5), (3, 1.0, 3), (5, 0.8, 3), (3, 0.8, 2), (5, 1e-6, 1)]
+    ("arguments", "message"),
+    [
+        (["--top-p", "95"], "top_p must be from 0 to 1, got 95"),
+        (["--temperature", "nan"], "temperature must be at least 0"),
+        (["--samples", "0"], "at least 1"),
+        (["--tokens", "1024"], "exceed the model's 1024"),
+    ],
 )
-def test_sampling_draws_from_the_nucleus_of_the_k_best(k, p, kept):
-    tokens, shares = np.array([17, 3, 39, 0, 22]), np.array([0.5, 0.25, 0.125, 0.07, 0.055])
-    logits = np.full((20_000, 40), -3, np.float32)
-    logits[:, tokens] = np.log(shares)
-    drawn = sample(jax.random.key(0), logits, k, p)
-    wanted = np.zeros(40)
-    wanted[tokens[:kept]] = shares[:kept] / shares[:kept].sum()
-    seen = np.bincount(drawn, minlength=40) / len(drawn)
-    np.testing.assert_array_equal(seen > 0, wanted > 0)
-    np.testing.assert_allclose(seen, wanted, atol=0.015)
+def test_sampling_names_bad_options(continued, arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        continued(*arguments)
+    assert message in capsys.readouterr().err
 
 
-def test_the_sampling_script_prints_the_tokens_of_stock_jax(capsys):
-    script = runpy.run_path(sampling.__file__, run_name="__main__")
-    inputs = (script[name] for name in ("table", "sampling_key", "prompts"))
-    tokens = stock.twin(sampling).generate(*inputs, steps=8)
-    assert capsys.readouterr().out == f"{tokens}\n"
-    assert len(np.unique(tokens)) > tokens.size / 2
+def test_sampling_names_a_folder_with_no_model(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        example("sampling").main(["--model", str(tmp_path)])
+    assert "a folder with its model.safetensors and tokenizer.json" in capsys.readouterr().err
 
 
 def test_the_training_scripts_loss_falls_and_follows_stock_jax(capsys):
@@ -173,8 +202,8 @@ def test_the_training_scripts_loss_falls_and_follows_stock_jax(capsys):
 
 def test_only_the_twin_is_free_of_our_primitives():
     def program(module):
-        return str(jax.jit(module.sample, static_argnums=2).trace(key, logits, 2, 0.9).jaxpr)
+        return str(module.nearest.trace(x, x, 2).jaxpr)
 
-    key, logits = jax.random.key(0), jnp.zeros((1, 8))
-    assert "halfops" not in program(stock.twin(sampling))
-    assert "halfops" in program(sampling)
+    x, search = jnp.zeros((4, 8)), example("search")
+    assert "halfops" not in program(stock.twin(search))
+    assert "halfops" in program(search)

@@ -19,6 +19,7 @@ CASES = {
         [(512, 64), (512, 2)],
         "move",
     ),
+    "filter_logits": (lambda x, **kw: ho.filter_logits(x, top_p=0.9, **kw), [(8, 999)], "sample"),
     "top_k of short rows": (lambda x, **kw: ho.top_k(x, 4, **kw)[0], [(512, 64)], "top_k"),
     "top_k of long rows": (lambda x, **kw: ho.top_k(x, 64, **kw)[0], [(8, 131072)], "top_k"),
     "fast_gelu": (ho.fast_gelu, [(1024, 4096), (4096,)], "gelu"),
@@ -48,7 +49,7 @@ def test_an_op_and_its_gradient_lower_to_registered_calls(case, dtype):
     assert calls <= extension.TARGETS
 
 
-@pytest.mark.parametrize("case", ["top_k of long rows", "fast_gelu"])
+@pytest.mark.parametrize("case", ["top_k of long rows", "fast_gelu", "filter_logits"])
 def test_the_default_lowers_to_our_calls(case):
     op, shapes, word = CASES[case]
     assert any(word in name for name in our_calls(op, shapes, jnp.bfloat16, extension.PLATFORM))

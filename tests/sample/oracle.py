@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from dot.oracle import BF16, F16, F32, wide
 
-from jax_halfops._sample import filter_logits
+from jax_halfops import filter_logits
 from jax_halfops._sample.layout import Options
 from jax_halfops._sample.primitive import outcomes
 

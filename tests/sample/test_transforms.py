@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from sharding import hlo
 
 import jax_halfops as ho
-from jax_halfops._sample import filter_logits, sample
+from jax_halfops import filter_logits, sample
 from sample import oracle
 
 ROWS, N = 8, 1200

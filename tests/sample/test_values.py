@@ -10,7 +10,7 @@ from dot.oracle import BF16, F16, F32, wide
 from scipy import stats
 
 from benchmarks.cases import gpt2
-from jax_halfops._sample import filter_logits, sample
+from jax_halfops import filter_logits, sample
 from sample import oracle
 
 KEY = jax.random.key(0)
