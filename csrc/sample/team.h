@@ -30,7 +30,9 @@ struct Sums {
   HALFOPS_DEVICE uint32_t AddLow(int i, uint64_t x) {
     return (uint64_t{gpu::AtomicAdd(&low[i], static_cast<uint32_t>(x))} + x) >> 32;
   }
-  HALFOPS_DEVICE void Carry(int i, uint32_t carry) { if (carry != 0) gpu::AtomicAdd(&high[i], carry); }
+  HALFOPS_DEVICE void Carry(int i, uint32_t carry) {
+    if (carry != 0) gpu::AtomicAdd(&high[i], carry);
+  }
   HALFOPS_DEVICE uint64_t operator[](int i) const { return uint64_t{high[i]} << 32 | low[i]; }
 };
 
