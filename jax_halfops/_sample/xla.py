@@ -1,12 +1,12 @@
 """sample in plain XLA. It sorts only for top-k and top-p.
 
-Every sum is a fixed tree of pairs. XLA's own reductions would change with the batch, and a running
-sum would lose a long tail of tiny tokens.
+Every sum is of integers. XLA's sums of floats would change with the batch, and a running sum would
+lose a long tail of tiny tokens. 32 bits are too few for a whole row, so a place in it is found in
+two steps: first a block, and then an element of that.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,11 @@ from jax import lax
 
 from jax_halfops._core.primitive import Site
 from jax_halfops._sample import layout
-from jax_halfops._sample.layout import KEEP_ALL, LARGEST_VOCABULARY, Options
+from jax_halfops._sample.layout import KEEP_ALL, Options
+
+_DIGIT = 2.0**20  # A mass has two digits, and a block's 2^10 of either add up within int32.
+_WHOLE = 2.0**30  # What the weights of one step add up to, but for rounding.
+_LARGEST = jnp.iinfo(jnp.int32).max
 
 
 def _exponents(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
@@ -25,72 +29,74 @@ def _exponents(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> ja
     return jnp.where(x == best, 0, (x / 2 - best / 2) * rate)
 
 
-def _tree(masses: jax.Array) -> jax.Array:
-    """Node i is the sum of nodes 2i and 2i + 1. The second half holds the masses."""
-    levels = [jnp.pad(masses, (0, (1 << (masses.size - 1).bit_length()) - masses.size))]
-    while levels[0].size > 1:
-        levels.insert(0, levels[0][::2] + levels[0][1::2])
-    return jnp.concatenate([levels[0], *levels])
+def _digits(shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+    high = jnp.floor(shares * _DIGIT)
+    return high.astype(jnp.int32), jnp.rint((shares * _DIGIT - high) * _DIGIT).astype(jnp.int32)
 
 
-def _descend(tree: jax.Array, choose: Callable[..., Any], state: jax.Array) -> jax.Array:
-    """`choose(depth, left, right, state)` says whether to go right, and gives the next state."""
-
-    def step(depth: jax.Array, carry: Any) -> Any:
-        node, state = carry
-        left, right = lax.dynamic_slice_in_dim(tree, 2 * node, 2)
-        goes_right, state = choose(depth, left, right, state)
-        return 2 * node + (goes_right & (right > 0)).astype(jnp.int32), state
-
-    leaves, root = tree.size // 2, jnp.ones_like(state, jnp.int32, shape=())
-    return lax.fori_loop(0, leaves.bit_length() - 1, step, (root, state))[0] - leaves
+def _mass(high: jax.Array, low: jax.Array) -> jax.Array:
+    return high.astype(jnp.float32) + low.astype(jnp.float32) / _DIGIT
 
 
-def _reaching(masses: jax.Array, share: jax.Array) -> jax.Array:
-    """The first index at which the running sum reaches this share of the total."""
+def _step(masses: jax.Array, total: jax.Array, goal: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Where the running weight first passes the goal, and how far into that item the goal lies."""
+    through = jnp.cumsum(jnp.rint(masses * (_WHOLE / total)).astype(jnp.int32))
+    goal = jnp.clip(goal.astype(jnp.int32), 0, through[-1] - 1)
+    is_short = through <= goal
+    before = jnp.where(is_short, through, 0).max()
+    weight = jnp.where(is_short, _LARGEST, through).min() - before
+    rest = (goal - before).astype(jnp.float32) / weight.astype(jnp.float32)
+    return is_short.sum(dtype=jnp.int32), rest * _WHOLE
 
-    def choose(_depth: Any, left: jax.Array, _right: Any, need: jax.Array) -> Any:
-        return need > left, jnp.where(need > left, need - left, need)
 
-    tree = _tree(masses)
-    return _descend(tree, choose, share * tree[1])
+def _place(
+    row: jax.Array, shares: Callable[..., jax.Array], goal: jax.Array, again: jax.Array | None
+) -> jax.Array:
+    """The index at which the running sum of `shares(row)` passes the goal, out of `_WHOLE`.
 
-
-def _draw(masses: jax.Array, options: Options) -> jax.Array:
-    """Each depth gets random bits of its own, since a float32 has too few for all."""
-
-    def choose(depth: jax.Array, left: jax.Array, right: jax.Array, chances: jax.Array) -> Any:
-        return chances[depth] * (left + right) >= left, chances
-
-    key = jax.random.wrap_key_data(jnp.stack(options[-2:]), impl="threefry2x32")
-    chances = jax.random.uniform(key, [LARGEST_VOCABULARY.bit_length()], jnp.float32)
-    return _descend(_tree(masses), choose, chances)
+    `again` is a new goal within the block. Without it, what is left of the first one serves.
+    """
+    width = min(1 << row.size.bit_length() // 2, 1024)
+    blocks = jnp.pad(row, (0, -row.size % width), constant_values=-jnp.inf).reshape(-1, width)
+    high, low = (x.sum(1, jnp.int32) for x in _digits(shares(blocks)))
+    # The blocks' digits are split again, since there may be 2^13 of each.
+    total = _mass(*((x >> 13).sum(dtype=jnp.int32) for x in (high, low))) * 8192
+    total += _mass(*((x & 8191).sum(dtype=jnp.int32) for x in (high, low)))
+    masses = _mass(high, low)
+    block, left = _step(masses, total, goal)
+    within = _mass(*_digits(shares(blocks[block])))
+    return block * width + _step(within, masses[block], left if again is None else again)[0]
 
 
 def _row(logits: jax.Array, words: jax.Array, sorts: bool) -> list[jax.Array]:
     options, n, codes = Options.unpack(words), logits.size, layout.codes(logits)
-    top = codes.max()
-    best = layout.values(top, logits.dtype)
-    exponents = functools.partial(_exponents, best=best, temperature=options.temperature)
+    top = jnp.where(jnp.isnan(logits), _LARGEST, codes).max()
+    best, is_greedy = layout.values(top, logits.dtype), options.temperature <= 0
+    cutoff = jnp.where(is_greedy, top, KEEP_ALL)
 
-    is_likely = exponents(logits) >= jnp.log(jnp.clip(options.min_p, 0, 1))
-    cutoff = jnp.where(is_likely, codes, top).min()
+    def exponents(x: jax.Array) -> jax.Array:
+        return _exponents(x, best, options.temperature)
+
+    def is_likely(x: jax.Array) -> jax.Array:
+        return exponents(x) >= jnp.log(jnp.clip(options.min_p, 0, 1))
+
+    def shares(x: jax.Array, lowest: jax.Array) -> jax.Array:
+        return jnp.where(layout.codes(x) >= lowest, jnp.exp(exponents(x)), 0)
+
     if sorts:
-        descending = lax.sort(codes.astype(f"int{8 * logits.dtype.itemsize}"), is_stable=False)[
-            ::-1
-        ]
+        order = lax.sort(-codes.astype(f"int{8 * logits.dtype.itemsize}"), is_stable=False)
         k = jnp.where(options.top_k > 0, jnp.minimum(options.top_k, n), n)
-        masses = jnp.exp(exponents(layout.values(descending, logits.dtype)))
-        masses = jnp.where(descending >= descending[k - 1], masses, 0)
-        last = jnp.where(options.top_p < 1, _reaching(masses, options.top_p), k - 1)
-        cutoff = jnp.maximum(cutoff, descending[last].astype(jnp.int32))
+        kth, goal = -order[k - 1].astype(jnp.int32), jnp.clip(options.top_p, 0, 1) * _WHOLE
+        last = _place(layout.values(-order, logits.dtype), lambda x: shares(x, kth), goal, None)
+        cutoff = jnp.maximum(
+            cutoff, jnp.where(options.top_p < 1, -order[last].astype(jnp.int32), kth)
+        )
 
-    is_greedy = options.temperature <= 0
-    drawn = _draw(jnp.where(codes >= cutoff, jnp.exp(exponents(logits)), 0), options)
-    token = jnp.where(is_greedy, lax.argmax(codes, 0, jnp.int32), drawn)
+    goals = (jnp.where(is_greedy, 0, word >> 2) for word in options[-2:])
+    token = _place(logits, lambda x: jnp.where(is_likely(x), shares(x, cutoff), 0), *goals)
+    cutoff = jnp.maximum(cutoff, jnp.where(is_likely(logits), codes, top).min())
     floats = jnp.stack([options.temperature, options.top_p, options.min_p])
-    is_valid = ~(jnp.isnan(logits).any() | jnp.isnan(floats).any() | jnp.isneginf(best))
-    cutoff = jnp.where(is_greedy, top, cutoff)
+    is_valid = ~((top == _LARGEST) | jnp.isnan(floats).any() | jnp.isneginf(best))
     return [jnp.where(is_valid, token, n)[None], jnp.where(is_valid, cutoff, KEEP_ALL)[None]]
 
 

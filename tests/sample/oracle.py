@@ -81,6 +81,14 @@ def hard_rows(n, dtype, seed=0):
     return {name: row.astype(F32).astype(dtype) for name, row in rows.items()}
 
 
+def same_options(rows, **given):
+    off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    return {
+        name: np.full(rows, x, np.int32 if name == "top_k" else F32)
+        for name, x in (off | given).items()
+    }
+
+
 def random_options(rng, rows, n):
     """Each filter is on in about half of the rows."""
 
@@ -111,11 +119,11 @@ def filtered(logits, options, implementation):
     return filter_logits(logits, **options, implementation=implementation)
 
 
-@jax.jit
-def drawn(logits, options, words):
-    """The kernel's tokens, for random words of our choice."""
+@functools.partial(jax.jit, static_argnames="implementation")
+def drawn(logits, options, words, implementation="native"):
+    """The tokens for random words of our choice."""
     packed = Options(**options, random_high=words[:, 0], random_low=words[:, 1]).packed()
-    return outcomes(logits, packed, sorts=True, implementation="native")[0][:, 0]
+    return outcomes(logits, packed, sorts=True, implementation=implementation)[0][:, 0]
 
 
 def as_words(numbers):

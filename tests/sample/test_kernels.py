@@ -6,6 +6,7 @@ import pytest
 from dot.oracle import BF16, F32
 
 from sample import oracle
+from sample.oracle import same_options
 
 pytestmark = pytest.mark.native
 
@@ -14,14 +15,6 @@ LARGEST_WORD = 2**64 - 1
 
 def rows_of(n, dtype):
     return np.stack(list(oracle.hard_rows(n, dtype).values()))
-
-
-def same_options(rows, **given):
-    off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    return {
-        name: np.full(rows, x, np.int32 if name == "top_k" else F32)
-        for name, x in (off | given).items()
-    }
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES)

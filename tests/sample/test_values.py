@@ -107,6 +107,16 @@ def test_frequencies_fit_and_a_wrong_temperature_does_not(options, implementatio
     assert fit(0.8 * 1.05) < 1e-6
 
 
+def test_a_word_reaches_its_place_in_a_tail_of_tiny_tokens(implementation):
+    """The tail holds 1% in all. The XLA form's first word picks a block of 512, at this width."""
+    logits = np.full((3, 2**18), -17, F32)
+    logits[:, 0] = 0
+    places = np.array([1000, 130_000, 262_000])
+    words = oracle.as_words((1 + places * np.exp(-17)) / (1 + (2**18 - 1) * np.exp(-17)) * 2.0**64)
+    tokens = oracle.drawn(logits, oracle.same_options(3), words, implementation)
+    np.testing.assert_array_equal(np.asarray(tokens) // 512, places // 512)
+
+
 def test_tokens_at_infinity_share_all_the_mass(implementation):
     logits = np.tile(np.float32([np.inf, 1e38, np.inf]), (40, 1))
     assert set(sample(KEY, logits, implementation=implementation).tolist()) == {0, 2}
