@@ -22,7 +22,7 @@ struct Bins {
   HALFOPS_DEVICE static Bins FromBest(Range range, float distance, const Softmax& softmax) {
     const float low = fmaxf(ValueOf<T>(range.high) - distance, ValueOf<T>(range.low));
     range.low = std::max(CodeOf<T>(low) - 1, range.low);
-    const float per_depth = (kBins - 1) / softmax.Depth(ValueOf<T>(range.low));
+    const float per_depth = (kBins - 1) * gpu::FastReciprocal(softmax.Depth(ValueOf<T>(range.low)));
     const bool is_usable = range.Width() >= kBins && per_depth >= FLT_MIN && per_depth <= 0x1p100F;
     return is_usable ? Bins{range, per_depth, 0} : ByCode(range);
   }
@@ -43,10 +43,13 @@ struct Bins {
       return {static_cast<int>(std::max<int64_t>(high - (1 << shift) + 1, range.low)),
               static_cast<int>(high)};
     }
-    const auto lowest = [&](int of) {
-      return LowestCode(range, [&](int code) { return ByValue(ValueOf<T>(code), softmax) <= of; });
-    };
-    return {lowest(bin), bin == 0 ? range.high : lowest(bin - 1) - 1};
+    LowestCode own(range);
+    LowestCode above(range);
+    while (own.width > 0 || above.width > 0) {  // Each hides the other's latency.
+      own.Round([&](int code) { return ByValue(ValueOf<T>(code), softmax) <= bin; });
+      above.Round([&](int code) { return ByValue(ValueOf<T>(code), softmax) < bin; });
+    }
+    return {own.low, bin == 0 ? range.high : above.low - 1};
   }
 };
 
@@ -73,7 +76,7 @@ class Histogram {
     if (Counts()) {
       gpu::AtomicAdd(&sums.low[bin], 1);
     } else {
-      sums.Carry(bin, sums.AddLow(bin, softmax_.MassOf(x)));
+      sums.Add(bin, softmax_.MassOf(x));
     }
   }
 
@@ -126,7 +129,8 @@ class Histogram {
   HALFOPS_DEVICE void WeighByValue(const float (&logits)[kPerChunk<T>]) const {
     Sums<kBins>& sums = team_.shared.bins;
     int bin[kPerChunk<T>];
-    uint32_t carry[kPerChunk<T>];
+    uint64_t mass[kPerChunk<T>];
+    uint32_t earlier[kPerChunk<T>];
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
       float place = kRounder + static_cast<float>(Lane());
@@ -137,10 +141,12 @@ class Histogram {
         exponent = softmax_.ExponentAt(depth);
       }
       bin[i] = IntegerOf(place);
-      carry[i] = sums.AddLow(bin[i], WholeMass(gpu::FastExp2(exponent)));
+      mass[i] = WholeMass(gpu::FastExp2(exponent));
     }
 #pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) sums.Carry(bin[i], carry[i]);
+    for (int i = 0; i < kPerChunk<T>; ++i) earlier[i] = sums.AddLow(bin[i], mass[i]);
+#pragma unroll
+    for (int i = 0; i < kPerChunk<T>; ++i) sums.Carry(bin[i], mass[i], earlier[i]);
   }
 
   const Team& team_;

@@ -11,9 +11,7 @@ template <typename T>
 HALFOPS_DEVICE void AddListed(Shared& shared, const Softmax& softmax, int cutoff) {
   for (uint32_t i = gpu::ThreadIndex(); i < shared.listed; i += gpu::ThreadCount()) {
     if (const int code = shared.listed_codes[i]; code >= cutoff) {
-      const int span = shared.listed_spans[i];
-      const uint64_t mass = softmax.MassOf(ValueOf<T>(code));
-      shared.span_masses.Carry(span, shared.span_masses.AddLow(span, mass));
+      shared.span_masses.Add(shared.listed_spans[i], softmax.MassOf(ValueOf<T>(code)));
     }
   }
 }

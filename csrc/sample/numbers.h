@@ -55,21 +55,24 @@ HALFOPS_DEVICE Range Hull(Range a, Range b) {
 
 HALFOPS_DEVICE Range HullOfLanes(Range x) { return {~gpu::LaneMax(~x.low), gpu::LaneMax(x.high)}; }
 
-// The lowest code that `passes`, which higher ones then do too, or else the highest. A whole warp
-// calls it, and each round tries a code in every lane.
-template <typename Passes>
-HALFOPS_DEVICE int LowestCode(Range range, Passes passes) {
-  auto low = static_cast<uint32_t>(range.low);
-  for (uint32_t width = range.Width(); width > 0;) {
+// A search for the lowest code that `passes`, which higher ones then do too, or else the highest. A
+// whole warp runs it, and each round tries a code in every lane. Once done, rounds change nothing.
+struct LowestCode {
+  int low;
+  uint32_t width;
+
+  HALFOPS_DEVICE explicit LowestCode(Range range) : low(range.low), width(range.Width()) {}
+
+  template <typename Passes>
+  HALFOPS_DEVICE void Round(Passes passes) {
     const uint32_t step = width / gpu::kLanes + 1;
     const uint32_t offset = std::min((Lane() + 1) * step - 1, width);
     const bool is_passed = passes(static_cast<int>(low + offset));
     const uint32_t skipped = step * gpu::PopCount(gpu::Ballot(!is_passed && offset < width));
-    low += skipped;
+    low = static_cast<int>(low + skipped);
     width = std::min(step - 1, width - skipped);
   }
-  return static_cast<int>(low);
-}
+};
 
 // Adding this to a float under 2^22 rounds it to an integer, faster than a conversion does.
 inline constexpr float kRounder = 0x1.8p23F;
@@ -109,7 +112,9 @@ class Softmax {
   }
 
   // Logits further than this below the best have no mass.
-  HALFOPS_DEVICE float Reach() const { return 2 * 41.5F / rate_; }
+  HALFOPS_DEVICE float Reach() const {
+    return fmaxf(2 * 41.5F * gpu::FastReciprocal(rate_), 1e-36F);
+  }
   // Half its distance below the best, which cannot overflow.
   HALFOPS_DEVICE float Depth(float x) const { return fmaf(x, -0.5F, half_best_); }
   // The binary logarithm of its share. fminf turns the NaN of inf - inf into 0.

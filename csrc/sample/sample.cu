@@ -33,10 +33,13 @@ HALFOPS_DEVICE int Filter(const Reader<T>& reader, const Softmax& softmax, const
     }
   }
   if (options.min_p > 0) {
-    cutoff = Decide(reader.team.shared.likely, [&] {
+    cutoff = Decide(reader.team.shared.cutoff, [&] {
       const float least = log2f(options.min_p);
-      return LowestCode({cutoff, best},
-                        [&](int code) { return softmax.Exponent(ValueOf<T>(code)) >= least; });
+      LowestCode likely({cutoff, best});
+      while (likely.width > 0) {
+        likely.Round([&](int code) { return softmax.Exponent(ValueOf<T>(code)) >= least; });
+      }
+      return likely.low;
     });
   }
   if (search.HasListed(cutoff)) {

@@ -38,8 +38,7 @@ class Search {
       if (reader_.row.n > kMaxList && !Narrow(range, count, std::exchange(peeks, false))) continue;
       range = List(range);
     }
-    gpu::SyncBlock();
-    return Decide(reader_.team.shared.cutoff, [&] { return Select(range); });
+    return Select(range);
   }
 
  private:
@@ -160,16 +159,22 @@ class Search {
     return {sum.OfLanes().Whole(), {nearest.high, nearest.low}};
   }
 
-  // Bisects the range, and moves its ends to the nearest candidates. One warp calls it.
+  // In each round, every warp splits the candidates at a code of its own, which bounds the answer.
   HALFOPS_DEVICE int Select(Range range) const {
+    Range* bounds = reader_.team.shared.warp_bounds;
     const uint64_t need = need_ == 0 ? NeedOf(SplitAt(range.low - 1).weight) : need_;
+    const int warp = WarpIndex();
+    const int shift = 32 - gpu::LeadingZeros(2 * Warps() - 1);
     while (range.low < range.high) {
-      const Split split = SplitAt(range.low + static_cast<int>(range.Width() / 2));
-      if (split.weight >= need) {
-        range.low = split.gap.high;
-      } else {
-        range.high = split.gap.low;
-      }
+      const uint32_t offset = uint64_t{range.Width()} * (2 * warp + 1) >> shift;
+      const Split split = SplitAt(static_cast<int>(range.low + offset));
+      range = split.weight >= need ? Range{split.gap.high, range.high}
+                                   : Range{range.low, split.gap.low};
+      if (Lane() == 0) bounds[warp] = range;
+      gpu::SyncBlock();
+      if (Lane() < Warps()) range = bounds[Lane()];
+      range = {gpu::LaneMax(range.low), ~gpu::LaneMax(~range.high)};
+      gpu::SyncBlock();
     }
     return range.low;
   }

@@ -26,12 +26,13 @@ struct Sums {
     low[i] = static_cast<uint32_t>(x);
     high[i] = x >> 32;
   }
-  // Returns what is left for Carry. Several of these can be under way at once.
+  HALFOPS_DEVICE void Add(int i, uint64_t x) { Carry(i, x, AddLow(i, x)); }
+  // Its two halves, so that several can be under way at once.
   HALFOPS_DEVICE uint32_t AddLow(int i, uint64_t x) {
-    return (uint64_t{gpu::AtomicAdd(&low[i], static_cast<uint32_t>(x))} + x) >> 32;
+    return gpu::AtomicAdd(&low[i], static_cast<uint32_t>(x));
   }
-  HALFOPS_DEVICE void Carry(int i, uint32_t carry) {
-    if (carry != 0) gpu::AtomicAdd(&high[i], carry);
+  HALFOPS_DEVICE void Carry(int i, uint64_t x, uint32_t earlier) {
+    if (const uint32_t carry = (x + earlier) >> 32; carry != 0) gpu::AtomicAdd(&high[i], carry);
   }
   HALFOPS_DEVICE uint64_t operator[](int i) const { return uint64_t{high[i]} << 32 | low[i]; }
 };
@@ -98,11 +99,11 @@ struct Shared {
   uint16_t listed_spans[kMaxList];
   uint32_t listed;
   Range warp_hulls[kMaxThreads / gpu::kLanes];
+  Range warp_bounds[kMaxThreads / gpu::kLanes];
   // What the first warp has decided.
   Range hull;
   Bin bin;
   int cutoff;
-  int likely;
 };
 
 // The whole block calls it, and gets what its first warp returns. More warps would only compete to
