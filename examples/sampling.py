@@ -125,6 +125,8 @@ def main(argv: list[str] | None = None) -> None:
     prompt, most = tokenizer.encode(arguments.prompt or END).ids, len(weights["wpe.weight"])
     if len(prompt) + arguments.tokens > most:
         parser.error(f"the prompt's {len(prompt)} tokens and --tokens exceed the model's {most}")
+    if arguments.top_k is not None:
+        options["top_k"] = min(max(arguments.top_k, 0), tokenizer.get_vocab_size())
     prompts, key = np.tile(prompt, (arguments.samples, 1)), jax.random.key(arguments.seed % 2**32)
     for tokens in generate(weights, key, prompts, options, arguments.tokens).tolist():
         text = tokenizer.decode(tokens, skip_special_tokens=False).partition(END)[0]

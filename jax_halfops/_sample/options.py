@@ -1,5 +1,6 @@
 """Checks the key and the options of sample, and gives each row its own."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,6 +12,7 @@ from jax_halfops._core.arguments import describe
 from jax_halfops._sample.layout import Options
 
 _FLOAT32 = np.finfo(np.float32)
+_THREEFRY = "threefry2x32"
 
 
 def _real(op: str, name: str, value: Any, most: float) -> Any:
@@ -23,9 +25,8 @@ def _real(op: str, name: str, value: Any, most: float) -> Any:
                 wanted = "from 0 to 1" if most == 1 else "at least 0"
                 raise ValueError(f"{op}: {name} must be {wanted}, got {x[~is_inside].flat[0]}")
             # Rounding must not turn it into 0, which has a meaning of its own.
-            value = np.where(x > 0, np.clip(x, _FLOAT32.tiny, _FLOAT32.max), 0).astype(np.float32)[
-                ()
-            ]
+            x = np.where(x > 0, np.clip(x, _FLOAT32.tiny, _FLOAT32.max), 0)
+            value = x.astype(np.float32)[()]
     x = arguments.array(op, name, value)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{op}: {name} must be real numbers, got {describe(x)}")
@@ -85,6 +86,9 @@ def keys(op: str, value: Any) -> jax.Array:
 def random_words(op: str, key: jax.Array, rows: tuple[Any, ...]) -> jax.Array:
     """Two for each row. With a key for each row, they depend on that key alone."""
     if key.shape == ():
+        if jax.random.key_impl(key) != _THREEFRY:  # Under vmap, rbg reads only the first key.
+            words = jnp.unstack(jax.random.key_data(key).ravel())
+            key = functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY))
         return jax.random.bits(key, (*rows, 2), jnp.uint32)
     if key.shape != rows:
         raise ValueError(

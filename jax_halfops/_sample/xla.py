@@ -23,6 +23,8 @@ _LARGEST = jnp.iinfo(jnp.int32).max
 
 def _exponents(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
     """The logarithm of each probability over the best one's. Halves cannot overflow."""
+    # Through its bits, or XLA may skip the rounding that made it, and none would equal the best.
+    logits = layout.values(layout.codes(logits), logits.dtype)
     x, best = logits.astype(jnp.float32), best.astype(jnp.float32)
     limits = jnp.finfo(jnp.float32)
     rate = jnp.clip(2 / temperature, limits.tiny, limits.max)

@@ -164,7 +164,7 @@ def test_each_sampling_flag_reaches_the_sampler(continued):
 
     greedy = texts("--temperature", 0)
     assert texts("--top-k", 1) == texts("--top-p", 0) == texts("--min-p", 1) == greedy
-    assert len({greedy, texts(), texts("--seed", 0), texts("--seed", -1)}) == 3
+    assert len({greedy, texts(), texts("--top-k", 10**10), texts("--seed", -1)}) == 3
 
 
 @pytest.mark.parametrize(

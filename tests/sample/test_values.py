@@ -129,6 +129,23 @@ def test_raw_keys_work_like_typed_ones():
         np.testing.assert_array_equal(sample(raw, LOGITS), sample(key, LOGITS))
 
 
+@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"])
+def test_a_row_reads_its_own_key_of_any_generator(generator):
+    keys, logits = jax.random.split(jax.random.key(1, impl=generator), 4), np.zeros((4, 999), F32)
+    alone = [int(sample(key, logits[0])) for key in keys]
+    assert sample(keys, logits).tolist() == jax.vmap(sample)(keys, logits).tolist() == alone
+    assert len(set(alone)) == 4
+
+
+def test_logits_that_are_rounded_in_the_same_program(implementation):
+    def greedy(x):
+        key = jax.random.key(0)
+        return sample(key, x.astype(jnp.bfloat16), temperature=0, implementation=implementation)
+
+    x = np.random.default_rng(0).standard_normal((16, 300), F32)
+    np.testing.assert_array_equal(jax.jit(greedy)(x), x.astype(jnp.bfloat16).argmax(-1))
+
+
 def test_options_broadcast_to_the_rows(implementation):
     logits, options = np.stack([LOGITS, LOGITS]), {"top_k": np.array([[2], [5]], np.uint8)}
     result = filter_logits(logits, **options, temperature=np.ones(3), implementation=implementation)
