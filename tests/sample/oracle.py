@@ -33,7 +33,8 @@ def kept(row, temperature=1, top_k=0, top_p=1, min_p=0, slack=0):
     if top_p < 1 and float(top_p) + slack < 1:
         sums = np.cumsum(shares(descending[: keeps.sum()], temperature))
         keeps &= row >= descending[np.searchsorted(sums, (float(top_p) + slack) * sums[-1])]
-    return keeps & (shares(row, temperature) >= min(float(min_p) * (1 - slack), 1))
+    least = float(min_p) * (1 - slack)  # At 1, a share that only rounds to it must not count.
+    return keeps & (shares(row, temperature) >= least if least < 1 else row == row.max())
 
 
 def probabilities(row, keeps, temperature):
