@@ -18,9 +18,18 @@ inline Status LargestCluster([[maybe_unused]] const void* kernel, int& blocks) {
   return {};
 }
 
-// Orders its threads' writes to their own blocks' shared memory, and no others, since a fence for
-// global memory costs several times more. No block may exit while another still reads from it.
+// Orders the accesses of all its threads. No block may exit while another still reads from it.
 HALFOPS_DEVICE void SyncCluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  SyncBlock();
+#endif
+}
+
+// The same, but of writes it orders only those to a thread's own block's shared memory. That saves
+// a fence for global memory, which costs several times more.
+HALFOPS_DEVICE void SyncClusterShared() {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;"

@@ -123,7 +123,7 @@ struct Team {
   int size;  // A power of two.
   int rank;
 
-  HALFOPS_DEVICE void Sync() const { size == 1 ? gpu::SyncBlock() : gpu::SyncCluster(); }
+  HALFOPS_DEVICE void Sync() const { size == 1 ? gpu::SyncBlock() : gpu::SyncClusterShared(); }
   // Also of the block that has this span.
   HALFOPS_DEVICE const Shared& Of(int block) const {
     return gpu::InBlock(block & (size - 1), shared);

@@ -11,6 +11,7 @@ inline Status LargestCluster(const void* /*kernel*/, int& blocks) {
 }
 
 inline void SyncCluster(host::Site site = {}) { host::SyncCluster(site); }
+inline void SyncClusterShared(host::Site site = {}) { host::SyncCluster(site); }
 
 template <typename T>
 const T& InBlock(int rank, const T& ours, host::Site site = {}) {
