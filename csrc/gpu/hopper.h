@@ -34,6 +34,10 @@ class Barrier {
         : "memory");
   }
 
+  HALFOPS_DEVICE void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
   HALFOPS_DEVICE void ArriveExpecting(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),

@@ -44,7 +44,10 @@ struct Shared {
   char out[kWarpgroups][2][kBoxBytes];
   gpu::Barrier full[kStages];
   gpu::Barrier empty[kStages];  // In both blocks, since each writes to the other.
-  Tile tiles[kStages];          // Beside the first step of each.
+  // A ring of their own. A tile is there once its first step is. `empty` would do for `taken`, but
+  // compute-sanitizer does not see that order through arrivals from the cluster.
+  Tile tiles[kStages];
+  gpu::Barrier taken[kStages];
   gpu::Barrier claimed[kClaims];
   uint32_t claims[kClaims];
 };
@@ -137,15 +140,16 @@ template <Form kForm>
 HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared, Walk<kForm, kTiling<kForm>>& walk) {
   Turn turn;
   Tile tile;
-  uint32_t done = 0;
+  Turn done;
   do {
-    tile = walk.At(NextNumber(a, shared, done++));
+    tile = walk.At(NextNumber(a, shared, done.count));
     if (Lane() == 0) {
+      shared.taken[done.Stage()].Await(done.Parity() ^ 1);
+      shared.tiles[done.Stage()] = tile;
       int term = tile.begin;
       do {
         const uint32_t stage = turn.Stage();
         shared.empty[stage].Await(turn.Parity() ^ 1);
-        if (term == tile.begin) shared.tiles[stage] = tile;
         if (tile.rows > 0) {
           LoadStep<kForm>(a, tile, term, shared.stages[stage], shared.full[stage]);
         } else {
@@ -155,6 +159,7 @@ HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared, Walk<kForm, kTil
         term += kStep;
       } while (term < tile.end);
     }
+    ++done.count;
     gpu::SyncLanes();
   } while (tile.rows > 0);
 }
@@ -250,13 +255,14 @@ HALFOPS_DEVICE void Consume(const Arguments& a, Shared& shared, int warpgroup) {
   Turn turn;
   uint32_t buffer = 0;
   gpu::WarpgroupSums sums = {};
-  for (;;) {
+  for (Turn done;; ++done.count) {
     shared.full[turn.Stage()].Await(turn.Parity());
-    const Tile& tile = shared.tiles[turn.Stage()];
+    const Tile& tile = shared.tiles[done.Stage()];
     // Through shuffles, from which the compiler learns that the warp stays together.
     const int steps = gpu::Shuffle(CeilDiv(std::max(tile.end - tile.begin, 1), kStep), 0);
     const Target target{tile.row + (kForm == Form::kOuter ? tile.group * a.p.k : 0),
                         gpu::Shuffle(tile.rows, 0), FirstColumn(tile, warpgroup)};
+    shared.taken[done.Stage()].Arrive();
     gpu::SyncLanes();
     if (target.rows == 0) break;
     Sum<T, kForm>(shared, warpgroup, target.rows, steps, turn, sums);
@@ -278,6 +284,7 @@ __cluster_dims__(kCluster, 1, 1)
   const int warpgroup = WarpIndex() / (kWarpgroup / gpu::kLanes);
   if (gpu::ThreadIndex() < kStages) {
     shared.full[gpu::ThreadIndex()].Initialize(1);
+    shared.taken[gpu::ThreadIndex()].Initialize(kConsumers);
     shared.empty[gpu::ThreadIndex()].Initialize(kCluster * kConsumers / gpu::kLanes);
   }
   if (gpu::ThreadIndex() < kClaims) shared.claimed[gpu::ThreadIndex()].Initialize(1);
