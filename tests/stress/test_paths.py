@@ -97,7 +97,7 @@ def hungry():
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_plans_for_smaller_devices_run(harness, hungry, device):
     multiprocessors, shared_bytes = DEVICES[device]
-    with harness.using(multiprocessors=multiprocessors, shared_bytes=shared_bytes):
+    with harness.using(multiprocessors=multiprocessors, shared_bytes=shared_bytes, generation=8):
         compare([*cases.listed(), *hungry])
 
 
