@@ -69,6 +69,8 @@ def matmul(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec, site: Site) ->
     # On a GPU, XLA may round the operands to the product's type first.
     is_final = rounds_last(problem) and spec.dtype in (a.dtype, widened(a.dtype))
     dtype = spec.dtype if is_final else widened(spec.dtype)
+    if dtype.kind == "c":  # A GPU has no complex product of real operands.
+        a, b = (x.astype(np.promote_types(widened(x.dtype), np.complex64)) for x in (a, b))
     total = jnp.matmul(a, b, precision=spec.precision_for(a), preferred_element_type=dtype)
     return total if is_final else finish(total, *c, spec=spec)
 
