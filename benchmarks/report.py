@@ -239,7 +239,8 @@ def _sampling() -> dict[str, str]:
 
 
 def _sections() -> dict[str, str]:
-    report = load("kernels")
+    report, sweeps = load("kernels"), load("sweeps")
+    results = report["results"] + sweeps["results"]
     jax = f"JAX {report['environment']['jax']}"
     summary = [[f"`{name}`", *_spread(headline(op))] for op, name in OPS.items()]
     summary.insert(
@@ -247,14 +248,16 @@ def _sections() -> dict[str, str]:
     )
     return {
         "machine": _machine(report),
+        "sweeps_machine": _machine(sweeps),
         **_experts(),
+        **_sampling(),
         "summary": _table(
             f"Speed-up over {jax}", "Cases", "Least", "Geometric mean", "Most", rows=summary
         ),
         **{op: _cases(headline(op)) for op in OPS},
-        "sweeps": _sweeps(report["results"]),
-        "variations": _variations(report["results"]),
-        "losses": _losses(report["results"]),
+        "sweeps": _sweeps(results),
+        "variations": _variations(results),
+        "losses": _losses(results),
         "programs": _programs(),
         "random_products": _random_products(load("dot_sweep")["results"]),
         "random_losses": _random_losses(load("dot_sweep")["results"]),
