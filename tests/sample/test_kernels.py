@@ -95,6 +95,40 @@ def test_equal_logits_divide_the_words_exactly(n):
     np.testing.assert_array_equal(drawn, [*tokens, *tokens])
 
 
+# Beside a chunk, a span, the longest list and each size of team, with rows at odd addresses.
+WIDTHS = [7, 9, 33, 511, 513, 1023, 1024, 1025, 2047, 4099, 8191, 8200, 16_385, 33_001]
+WHOLE_ROWS = [(n, oracle.DTYPES[i % 3]) for i, n in enumerate(WIDTHS)]
+
+
+@pytest.mark.parametrize(("n", "dtype"), WHOLE_ROWS, ids=str)
+def test_every_token_counts_once_in_the_draw(n, dtype):
+    """Kept tokens weigh 1 each, so a lost one moves the edge between two others past a word."""
+    rng = np.random.default_rng(n)
+    is_kept = rng.random(n) < 0.8
+    is_kept[[0, -1]] = True
+    kept = np.flatnonzero(is_kept)
+    edge = len(kept) // 2
+    words = oracle.as_words([(edge + x) / len(kept) * 2**64 for x in (-0.01, 0.01)])
+    for low, given in [(-np.inf, {}), (-1, {"min_p": 0.5}), (-1, {"top_k": len(kept)})]:
+        logits = np.tile(np.where(is_kept, 0, low).astype(dtype), (2, 1))
+        tokens = oracle.drawn(logits, same_options(2, **given), words)
+        assert tokens.tolist() == kept[edge - 1 : edge + 1].tolist(), given
+
+
+@pytest.mark.parametrize(("n", "dtype"), WHOLE_ROWS, ids=str)
+def test_every_token_counts_once_in_the_cut_off(n, dtype):
+    """Tokens weigh 2 or 1, and p lies a tenth of a light one to each side of the heavy ones."""
+    is_heavy = np.random.default_rng(n).permutation(n) < n // 3
+    logits, heavy = np.tile(is_heavy.astype(dtype), (2, 1)), is_heavy.sum()
+    by_mass = same_options(2, temperature=1 / np.log(2))
+    by_mass["top_p"][:] = (2 * heavy + np.array([-0.1, 0.1])) / (n + heavy)
+    by_count = same_options(2)
+    by_count["top_k"][:] = heavy, heavy + 1
+    for options in (by_mass, by_count):
+        is_kept = np.isfinite(np.asarray(oracle.filtered(logits, options, "native"), F32))
+        np.testing.assert_array_equal(is_kept, [is_heavy, np.ones(n, bool)])
+
+
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
 def test_the_extreme_words_draw_the_first_and_last_token_that_is_kept(dtype):
     logits = np.tile(np.array([-np.inf, -9, 0, 1, -np.inf, 0, -9, -np.inf], dtype), (2, 1))
