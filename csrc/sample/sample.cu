@@ -19,10 +19,10 @@ struct Arguments {
   int span_length;
 };
 
-// Returns the cut-off, and leaves the team with each span's mass from there up.
+// Returns the cut-off. If the row `draws`, it leaves the team with each span's mass from there up.
 template <typename T>
 HALFOPS_DEVICE int Filter(const Reader<T>& reader, const Softmax& softmax, const Survey& survey,
-                          const Options& options) {
+                          const Options& options, bool draws) {
   const int best = survey.all.high;
   int cutoff = options.temperature <= 0 || options.top_p <= 0 ? best : survey.all.low;
   Search<T> search(reader, softmax, survey);
@@ -42,6 +42,7 @@ HALFOPS_DEVICE int Filter(const Reader<T>& reader, const Softmax& softmax, const
       return likely.low;
     });
   }
+  if (!draws) return cutoff;
   if (search.HasListed(cutoff)) {
     AddListed<T>(reader.team.shared, softmax, cutoff);
   } else {
@@ -65,19 +66,21 @@ void SampleKernel(Arguments a) {
 
   const bool is_greedy = options.temperature <= 0;
   const bool is_filtered = is_greedy || options.top_k > 0 || options.top_p < 1 || options.min_p > 0;
+  const bool draws = p.draws || is_greedy;
   Softmax softmax(is_greedy ? 1 : options.temperature);
-  const Survey survey = reader.Look(!is_filtered, softmax);
+  const Survey survey =
+      draws || is_filtered ? reader.Look(!is_filtered, softmax) : Survey{kEmpty, 0};
   const bool has_nan = std::isnan(options.temperature) || std::isnan(options.top_p) ||
                        std::isnan(options.min_p) || survey.all.high == INT32_MAX;
   const bool has_token = !has_nan && survey.all.low <= survey.all.high;
 
   softmax = softmax.Below(ValueOf<T>(survey.all.high));
   int cutoff = has_token ? survey.all.low : INT32_MIN;
-  if (has_token && is_filtered) cutoff = Filter(reader, softmax, survey, options);
+  if (has_token && is_filtered) cutoff = Filter(reader, softmax, survey, options, draws);
   if (team.rank == 0 && WarpIndex() == 0) {
     const uint64_t random =
         is_greedy ? 0 : uint64_t{options.random_high} << 32 | options.random_low;
-    const int token = has_token ? Draw(reader, softmax, is_filtered, cutoff, random) : p.n;
+    const int token = has_token && draws ? Draw(reader, softmax, is_filtered, cutoff, random) : p.n;
     if (Lane() == 0) {
       p.tokens[row] = token;
       p.cutoffs[row] = cutoff;

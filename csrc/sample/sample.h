@@ -25,6 +25,7 @@ struct Sampling {
   int32_t* cutoffs;  // The code, as in numbers.h, below which logits are dropped.
   int64_t rows;
   int n;
+  bool draws;  // If not, only a row at temperature 0 gets a token.
 };
 
 Status Sample(DType dtype, const Sampling& sampling, gpu::Stream stream);

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_halfops._core import arguments, sharding
 from jax_halfops._core.arguments import Implementation, describe
 from jax_halfops._sample import layout, options
-from jax_halfops._sample.layout import KEEP_ALL, LARGEST_VOCABULARY
+from jax_halfops._sample.layout import LARGEST_VOCABULARY
 from jax_halfops._sample.options import Filters
 from jax_halfops._sample.primitive import outcomes
 
@@ -91,14 +91,14 @@ def _check(op: str, logits: Any, implementation: Any) -> tuple[jax.Array, Implem
 def _run(
     op: str, key: jax.Array | None, logits: jax.Array, filters: Filters, implementation: Any
 ) -> list[jax.Array]:
-    """Each row's token, cut-off and temperature, as [..., 1]."""
+    """Each row's token and cut-off, as [..., 1]."""
     logits, filters = lax.stop_gradient((logits, filters))
     rows = jax.typeof(jnp.zeros_like(logits).max(-1))
     random = None if key is None else options.random_words(op, key, rows.shape)
-    each = filters.of_rows(op, rows, random)
+    words = filters.of_rows(op, rows, random).packed()
     sorts = filters.top_k is not None or filters.top_p is not None
-    found = outcomes(logits, each.packed(), sorts=sorts, implementation=implementation)
-    return [*found, each.temperature[..., None]]
+    draws = key is not None
+    return outcomes(logits, words, sorts=sorts, draws=draws, implementation=implementation)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
@@ -110,9 +110,6 @@ def _sample(key: jax.Array, logits: jax.Array, filters: Filters, implementation:
 def _filter(logits: jax.Array, filters: Filters, implementation: Any) -> jax.Array:
     of_rows = _run("filter_logits", None, logits, filters, implementation)
     tokens = arguments.with_rank(lax.iota(jnp.int32, logits.shape[-1]), logits.ndim)
-    logits, tokens, token, cutoff, temperature = sharding.alike(logits, tokens, *of_rows)
-    is_greedy = (temperature <= 0) & (cutoff != KEEP_ALL)
-    is_kept = jnp.where(
-        is_greedy, tokens == token, layout.codes(lax.stop_gradient(logits)) >= cutoff
-    )
+    logits, tokens, last, cutoff = sharding.alike(logits, tokens, *of_rows)
+    is_kept = (layout.codes(lax.stop_gradient(logits)) >= cutoff) & (tokens <= last)
     return jnp.where(is_kept, logits, -jnp.inf)

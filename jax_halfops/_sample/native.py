@@ -7,5 +7,6 @@ from jax_halfops._core import rows
 from jax_halfops._core.primitive import Site
 
 
-def sample(logits: jax.Array, words: jax.Array, *, site: Site, sorts: bool) -> list[jax.Array]:
-    return list(rows.call("jax_halfops_sample_v1", [(1, np.int32)] * 2, logits, words, site=site))
+def sample(*operands: jax.Array, site: Site, sorts: bool, draws: bool) -> list[jax.Array]:
+    results = [(1, np.int32)] * 2
+    return list(rows.call("jax_halfops_sample_v1", results, *operands, site=site, draws=draws))

@@ -1,7 +1,8 @@
 """The primitive of sample and filter_logits.
 
 From logits[..., n] and packed options[..., 6], it gives each row's token and the code of its
-cut-off, each as int32[..., 1]. `sorts` says whether any row may have a top-k or a top-p.
+cut-off, each as int32[..., 1]. `sorts` says whether any row may have a top-k or a top-p. Without
+`draws`, the token is n unless the temperature is 0.
 """
 
 from typing import Any

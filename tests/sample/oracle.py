@@ -124,7 +124,7 @@ def filtered(logits, options, implementation):
 def drawn(logits, options, words, implementation="native"):
     """The tokens for random words of our choice."""
     packed = Options(**options, random_high=words[:, 0], random_low=words[:, 1]).packed()
-    return outcomes(logits, packed, sorts=True, implementation=implementation)[0][:, 0]
+    return outcomes(logits, packed, sorts=True, draws=True, implementation=implementation)[0][:, 0]
 
 
 def as_words(numbers):

@@ -161,7 +161,7 @@ def test_no_bits_hang_it_or_give_a_token_out_of_range(dtype):
         rng.random(rows) < 0.5, rng.random(rows, F32).view(np.uint32), options[:, 2]
     )
     call = jax.ffi.ffi_call("jax_halfops_sample_v1", [jax.ShapeDtypeStruct((rows,), np.int32)] * 2)
-    tokens = np.asarray(call(logits, options)[0])
+    tokens = np.asarray(call(logits, options, draws=True)[0])
     has_nan = np.isnan(logits.astype(F32)).any(1) | np.isnan(options[:, [0, 2, 3]].view(F32)).any(1)
     np.testing.assert_array_equal(tokens == n, has_nan)
     assert ((tokens >= 0) & (tokens <= n)).all()
@@ -170,4 +170,4 @@ def test_no_bits_hang_it_or_give_a_token_out_of_range(dtype):
 def test_the_handler_refuses_what_would_leave_its_buffers():
     call = jax.ffi.ffi_call("jax_halfops_sample_v1", [jax.ShapeDtypeStruct((2,), np.int32)] * 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match="sample: the shapes do not agree"):
-        jax.block_until_ready(call(np.zeros((2, 8), F32), np.zeros((2, 5), np.uint32)))
+        jax.block_until_ready(call(np.zeros((2, 8), F32), np.zeros((2, 5), np.uint32), draws=True))
