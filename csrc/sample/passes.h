@@ -80,9 +80,9 @@ struct Reader {
     });
   }
 
-  // Sums each span's mass above the range. With kLists it also lists the logits in the range, and
-  // posts their hull; without, the range is empty.
-  template <bool kLists>
+  // With kWeighs, sums each span's mass above the range. With kLists, lists the logits in the range
+  // and posts their hull; without, the range is empty.
+  template <bool kLists, bool kWeighs>
   HALFOPS_DEVICE void Sweep(Range range, const Softmax& softmax) const {
     Shared& shared = team.shared;
     const float low = ValueOf<T>(range.low);
@@ -106,7 +106,7 @@ struct Reader {
       uint64_t total = 0;
       int first = span * span_length + Lane() * kPerChunk<T>;
       const auto add = [&](const Handful<T>& handful) {
-        if (!kLists || top > high) {
+        if (kWeighs && (!kLists || top > high)) {
           Mass sum;
           handful.ForEach([&](float x) { sum.Add(Mass::Of(softmax.ShareIf(x > high, x))); });
           total += sum.OfLanes().Whole();
@@ -123,7 +123,7 @@ struct Reader {
         }
       };
       if (top >= low) Read(span, add);
-      if (Lane() == 0) shared.span_masses.Set(span, total);
+      if (kWeighs && Lane() == 0) shared.span_masses.Set(span, total);
     });
     if constexpr (kLists) team.Post(hull);
   }

@@ -20,12 +20,12 @@ struct Arguments {
 };
 
 // Returns the cut-off. If the row `draws`, it leaves the team with each span's mass from there up.
-template <typename T>
+template <bool kDraws, typename T>
 HALFOPS_DEVICE int Filter(const Reader<T>& reader, const Softmax& softmax, const Survey& survey,
                           const Options& options, bool draws) {
   const int best = survey.all.high;
   int cutoff = options.temperature <= 0 || options.top_p <= 0 ? best : survey.all.low;
-  Search<T> search(reader, softmax, survey);
+  Search<T, kDraws> search(reader, softmax, survey);
 #pragma unroll 1
   for (int turn = 0; turn < 2; ++turn) {
     if (turn == 0 ? options.top_k > 0 : options.top_p < 1) {
@@ -43,16 +43,17 @@ HALFOPS_DEVICE int Filter(const Reader<T>& reader, const Softmax& softmax, const
     });
   }
   if (!draws) return cutoff;
-  if (search.HasListed(cutoff)) {
+  if (kDraws && search.HasListed(cutoff)) {
     AddListed<T>(reader.team.shared, softmax, cutoff);
   } else {
-    reader.template Sweep<false>({cutoff, cutoff - 1}, softmax);
+    reader.template Sweep<false, true>({cutoff, cutoff - 1}, softmax);
   }
   reader.team.Sync();
   return cutoff;
 }
 
-template <typename T>
+// `kDraws` is p.draws. As a variable it would cost registers, and up to a sixth of the time.
+template <typename T, bool kDraws>
 HALFOPS_KERNEL(kMaxThreads, 1)
 void SampleKernel(Arguments a) {
   const Sampling& p = a.p;
@@ -66,17 +67,17 @@ void SampleKernel(Arguments a) {
 
   const bool is_greedy = options.temperature <= 0;
   const bool is_filtered = is_greedy || options.top_k > 0 || options.top_p < 1 || options.min_p > 0;
-  const bool draws = p.draws || is_greedy;
+  const bool draws = kDraws || is_greedy;
   Softmax softmax(is_greedy ? 1 : options.temperature);
   const Survey survey =
-      draws || is_filtered ? reader.Look(!is_filtered, softmax) : Survey{kEmpty, 0};
+      kDraws || is_filtered ? reader.Look(kDraws && !is_filtered, softmax) : Survey{kEmpty, 0};
   const bool has_nan = std::isnan(options.temperature) || std::isnan(options.top_p) ||
                        std::isnan(options.min_p) || survey.all.high == INT32_MAX;
   const bool has_token = !has_nan && survey.all.low <= survey.all.high;
 
   softmax = softmax.Below(ValueOf<T>(survey.all.high));
   int cutoff = has_token ? survey.all.low : INT32_MIN;
-  if (has_token && is_filtered) cutoff = Filter(reader, softmax, survey, options, draws);
+  if (has_token && is_filtered) cutoff = Filter<kDraws>(reader, softmax, survey, options, draws);
   if (team.rank == 0 && WarpIndex() == 0) {
     const uint64_t random =
         is_greedy ? 0 : uint64_t{options.random_high} << 32 | options.random_low;
@@ -93,9 +94,9 @@ template <typename T>
 Status Launch(const Sampling& p, gpu::Stream stream) {
   gpu::Device device{};
   HALFOPS_RETURN_IF_ERROR(gpu::CurrentDevice(device));
+  auto* kernel = p.draws ? SampleKernel<T, true> : SampleKernel<T, false>;
   int largest = 1;
-  HALFOPS_RETURN_IF_ERROR(
-      gpu::LargestCluster(reinterpret_cast<const void*>(SampleKernel<T>), largest));
+  HALFOPS_RETURN_IF_ERROR(gpu::LargestCluster(reinterpret_cast<const void*>(kernel), largest));
   // Teams grow while each block can have a multiprocessor to itself.
   int size = 1;
   while (size < largest && p.n / size >= 2 * kShortestPart &&
@@ -108,7 +109,7 @@ Status Launch(const Sampling& p, gpu::Stream stream) {
   const int spans = CeilDiv(p.n, span_length);
   const int threads =
       std::clamp(CeilDiv(spans, size) * gpu::kLanes, 128, kMaxThreads / (is_alone ? 1 : 2));
-  return gpu::Launch(SampleKernel<T>, {p.rows * size, threads, sizeof(Shared), size}, stream,
+  return gpu::Launch(kernel, {p.rows * size, threads, sizeof(Shared), size}, stream,
                      Arguments{p, size, spans, span_length});
 }
 

@@ -13,13 +13,14 @@ namespace halfops::sample {
 // push all the rest into one.
 inline constexpr float kCountedDistance = 64;
 
-template <typename T>
+// With `kWeighs`, making a list also leaves each span's mass above it, for the draw.
+template <typename T, bool kWeighs>
 class Search {
  public:
   HALFOPS_DEVICE Search(const Reader<T>& reader, const Softmax& softmax, const Survey& survey)
       : reader_(reader), softmax_(softmax), best_(survey.all.high), own_best_(survey.own_best) {}
 
-  // Whether the spans' masses and the blocks' lists together hold the logits from this code up.
+  // Whether the blocks' lists hold the logits from this code up, but for those in the masses.
   HALFOPS_DEVICE bool HasListed(int code) const {
     return code >= listed_.low && code <= listed_.high;
   }
@@ -117,7 +118,7 @@ class Search {
   // Makes the logits in the range the candidates, if they fit. Returns what is left of the range.
   HALFOPS_DEVICE Range List(Range range) {
     const Team& team = reader_.team;
-    reader_.template Sweep<true>(range, softmax_);
+    reader_.template Sweep<true, kWeighs>(range, softmax_);
     team.Sync();
     // The last warps fetch a block's list each, while the first finds the hull.
     const uint32_t own = Lane() < team.size ? team.Of(Lane()).listed : 0;
