@@ -90,8 +90,9 @@ inline Status Call(Handle handle, Gemm g, std::span<std::byte> workspace, Stream
   // Gemm-ex adds only to d itself, offers no choice of kernel, and may not have a zero stride.
   const Bans bans = BansFor(g, device, version);
   const bool plain = g.c.data == nullptr && g.a.batch_stride != 0 && g.b.batch_stride != 0;
-  return plain && bans == Bans{} ? CallGemmEx(handle->cublas, g, workspace, stream)
-                                 : CallLt(handle, g, device, bans, workspace, stream);
+  return plain && bans == Bans{} && !CanRank(g, device)
+             ? CallGemmEx(handle->cublas, g, workspace, stream)
+             : CallLt(handle, g, device, bans, workspace, stream);
 }
 
 }  // namespace halfops::gpu::blas

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "blas/blas.h"
+#include "blas/choice.h"
 #include "blas/cuda_types.h"
 #include "blas/faults.h"
 
@@ -92,17 +93,6 @@ inline Status Describe(const Gemm& g, Descriptors& out) {
     out.alignments[i++] = AlignmentOf(x, dtype);
   }
   return {};
-}
-
-// cuBLASLt's favourite, except that it overlooks how much dearer the GELU makes writing: on an H100
-// these tiles save up to a sixth. With few waves, how full the last one is matters more.
-inline Candidate Choose(const Gemm& g, const Device& device, std::span<const Candidate> all) {
-  const uint32_t tile = g.k <= 1024 ? CUBLASLT_MATMUL_TILE_128x128 : CUBLASLT_MATMUL_TILE_256x128;
-  const auto found = std::ranges::find(all, tile, [](const Candidate& x) {
-    return SettingOf<uint32_t>(x, CUBLASLT_ALGO_CONFIG_TILE_ID);
-  });
-  const bool has_gelu = device.generation == 9 && g.epilogue == Epilogue::kBiasGelu;
-  return has_gelu && all[0].wavesCount >= 4 && found != all.end() ? *found : all[0];
 }
 
 // Of the kernels that need no more than `most_alignment`.
