@@ -248,7 +248,6 @@ def _sections() -> dict[str, str]:
     )
     return {
         "machine": _machine(report),
-        "sweeps_machine": _machine(sweeps),
         **_experts(),
         **_sampling(),
         "summary": _table(
