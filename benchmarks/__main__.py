@@ -52,15 +52,21 @@ def time_torch(case: Case, sets: timing.InputSets) -> float:
     return us
 
 
+def _compiled(calls: dict[str, Any], inputs: Any) -> dict[str, Compiled]:
+    return {name: jax.jit(call).lower(*inputs).compile() for name, call in calls.items()}
+
+
+def prepare_peers(case: Case, peers: list[str]) -> dict[str, Compiled]:
+    chosen = {k: x for k, x in case.peers.items() if (k if k == "jax" else "others") in peers}
+    return _compiled(chosen, case.inputs(jax.random.key(0))) if chosen else {}
+
+
 def prepare(case: Case, peers: list[str]) -> dict[str, Compiled] | AssertionError:
-    """Compiles what is to be timed, and checks our results."""
+    """Compiles our calls, and checks their results."""
     inputs = case.inputs(jax.random.key(0))
     ours = {"native": "native"} | ({"default": None} if "default" in peers else {})
     calls = {name: functools.partial(case.ours, implementation=ours[name]) for name in ours}
-    for name, peer in case.peers.items():
-        if (name if name == "jax" else "others") in peers:
-            calls[name] = peer
-    compiled = {name: jax.jit(call).lower(*inputs).compile() for name, call in calls.items()}
+    compiled = _compiled(calls, inputs)
     try:
         for name in ours:
             case.check(compiled[name](*inputs), *inputs)
@@ -157,6 +163,7 @@ def main() -> str | None:
     cases.sort(key=lambda each: each.case.is_accelerated)
     prepared = []
     with ThreadPoolExecutor(arguments.jobs) as pool:
+        stock = list(pool.map(lambda each: prepare_peers(each.case, arguments.peers), cases))
         for is_accelerated, alike in itertools.groupby(cases, lambda x: x.case.is_accelerated):
             ho.accelerate(is_accelerated)
             prepared += pool.map(lambda each: prepare(each.case, arguments.peers), alike)
@@ -164,12 +171,12 @@ def main() -> str | None:
     machine |= conditions(copy_rate)
     print(machine, "times in microseconds", sep="\n")
     wrong = []
-    for (op, suite, case), compiled in zip(cases, prepared, strict=True):
+    for (op, suite, case), compiled, peers in zip(cases, prepared, stock, strict=True):
         if isinstance(compiled, AssertionError):
             wrong.append(case.name)
             print(f"{case.name}: WRONG RESULT {compiled}", flush=True)
             continue
-        result = measure(case, compiled, arguments.peers, copy_rate)
+        result = measure(case, compiled | peers, arguments.peers, copy_rate)
         print(summary(result), flush=True)
         results[suite, case.name] = {"op": op, "suite": suite, **result}
         record.save(arguments.output, results.values(), **machine)

@@ -137,6 +137,22 @@ def _random_losses(results: list[Result]) -> str:
     return _table("Point", "Path", "default", "jax", "float32", rows=rows)
 
 
+def switch_table(results: list[Result]) -> str:
+    def row(call: str, points: list[Result]) -> Iterator[Any]:
+        taken = [x for x in points if x["taken"]]
+        yield from (call, len(points))
+        yield from _spread(taken, lambda x: x["us"]["jax"] / x["us"]["ours"]) if taken else "0   "
+        yield sum(is_slower(x["us"]["ours"], x["us"]["jax"]) for x in taken)
+        yield sum(is_slower(x["us"]["jax"], x["us"]["ours"]) for x in points if not x["taken"])
+
+    calls = collections.defaultdict(list)
+    for result in results:
+        calls[f"`{result['case'].split()[0]}`"].append(result)
+    columns = "Call", "Points", "Taken", "Least", "Geometric mean", "Most", "Slower"
+    rows = (row(*each) for each in (calls | {"All": results}).items())
+    return _table(*columns, "Left, though ours is faster", rows=rows)
+
+
 def _half_sums() -> str:
     rows = (
         [x["case"], *map(_us, x["us"].values()), *(f"{e:.1e}" for e in x["errors"].values())]

@@ -8,23 +8,30 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import top_k_p
+from jax.extend.core import Primitive
+from jax.extend.core.primitives import approx_top_k_p, sort_p, top_k_p
 from jax.interpreters import mlir
 
 from jax_halfops._core import arguments, extension
-from jax_halfops._core.primitive import warn_once
-from jax_halfops._ragged import stock
-from jax_halfops._top_k import top_k
+from jax_halfops._core.primitive import in_our_form, warn_once
+from jax_halfops._ragged import stock as ragged
+from jax_halfops._top_k import stock as selection
 
+_SELECTIONS = {
+    top_k_p: selection.top_k,
+    approx_top_k_p: selection.approx_top_k,
+    sort_p: selection.sort,
+}
 _on: set[str] = set()  # JAX cannot unregister a lowering, so ours stay and consult this.
 
 
 def accelerate(enabled: bool = True) -> None:
-    """Makes `jax.lax.top_k` and `jax.lax.ragged_dot`, with its gradients, use our kernels on a GPU
-    everywhere in this process, or stops doing so.
+    """Makes JAX's own selections, sorts and ragged products use our kernels on a GPU everywhere in
+    this process, or stops doing so.
 
-    Calls that the kernels do not serve keep JAX's own lowering. `accelerate_top_k` is a switch of
-    its own, and `lax.top_k` is ours while either is on.
+    It takes `top_k`, `approx_max_k`, `approx_min_k`, `sort` and `ragged_dot` of `jax.lax`, with
+    their gradients. Calls that the kernels do not serve, or not faster, keep JAX's own lowering.
+    `accelerate_top_k` is a switch of its own, and `lax.top_k` is ours while either is on.
 
     A change clears JAX's in-memory caches, so jitted functions compile again on their next call.
     Call it once, at the start of the program.
@@ -59,10 +66,13 @@ def _switch(name: str, enabled: bool) -> None:
     if arguments.flag(name, "enabled", enabled) == (name in _on):
         return
     for platform in filter(None, {extension.PLATFORM, *extension.GPU_PLATFORMS}):
-        mlir.register_lowering(top_k_p, functools.partial(_top_k, platform), platform=platform)
+        for primitive in _SELECTIONS if name == "accelerate" else [top_k_p]:
+            rule = functools.partial(_selection, primitive, platform)
+            # The rule depends on more than JAX's cache compares: see `in_our_form`, and `sort`.
+            mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
         if name == "accelerate" and platform != "rocm":
             rule = functools.partial(_ragged_dot, platform)
-            mlir.register_lowering(stock.primitive(), rule, platform=platform)
+            mlir.register_lowering(ragged.primitive(), rule, platform=platform)
     _on.symmetric_difference_update([name])
     jax.clear_caches()
 
@@ -73,26 +83,20 @@ def _has_kernels(switch: str, platform: str) -> bool:
     return obstacle is None
 
 
-def _is_served(operand: Any, k: Any, axis: int) -> bool:
-    """Leaving integers out also keeps our XLA form, which selects on them, from coming back."""
-    n = operand.shape[axis]
-    if jax.export.is_symbolic_dim(n) or jax.export.is_symbolic_dim(k):
-        return False
-    return operand.dtype in arguments.NATIVE_DTYPES and k > 0 and n < 2**31
-
-
-def _top_k(platform: str, ctx: mlir.LoweringRuleContext, operand: Any, **params: Any) -> Any:
-    k, axis = params["k"], params["axis"]
-    if _on and _is_served(ctx.avals_in[0], k, axis) and _has_kernels(min(_on), platform):
-        return mlir.lower_fun(functools.partial(top_k, k=k, axis=axis))(ctx, operand)
+def _selection(primitive: Primitive, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+    is_float_top_k = primitive is top_k_p and ctx.avals_in[0].dtype in arguments.NATIVE_DTYPES
+    is_on = "accelerate" in _on or (_on and is_float_top_k)
+    ours = is_on and not in_our_form.get() and _SELECTIONS[primitive](ctx, *operands, **params)
+    if ours and _has_kernels(min(_on), platform):
+        return mlir.lower_fun(ours)(ctx, *operands)
     # A platform that nobody has a rule for gets JAX's general one.
-    return mlir.lower_fun(top_k_p.bind)(ctx.replace(platforms=("stock",)), operand, **params)
+    return mlir.lower_fun(primitive.bind)(ctx.replace(platforms=("stock",)), *operands, **params)
 
 
 def _ragged_dot(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    ours = "accelerate" in _on and stock.replacement(ctx, **params)
+    ours = "accelerate" in _on and ragged.replacement(ctx, **params)
     if ours and _has_kernels("accelerate", platform):
         return mlir.lower_fun(ours, multiple_results=False)(ctx, *operands)
     # Ours overwrote JAX's rule for CUDA, which is also its rule for ROCm.
     ctx = ctx.replace(platforms=("rocm" if platform == "cuda" else "stock",))
-    return mlir.lower_fun(stock.primitive().bind, multiple_results=False)(ctx, *operands, **params)
+    return mlir.lower_fun(ragged.primitive().bind, multiple_results=False)(ctx, *operands, **params)

@@ -68,6 +68,19 @@ def _is_right(results: Any, x: jax.Array, axis: int, largest: bool, length: int)
     return genuine.all() & ordered.all() & (ahead == values.shape[-1] - 1).all()
 
 
+@_quick_jit
+def _sorts(order: jax.Array, x: jax.Array) -> jax.Array:
+    taken = jnp.take_along_axis(x, order, -1, mode="fill", wrap_negative_indices=False)
+    a, b = taken[:, :-1], taken[:, 1:]
+    return ((a < b) | ((a == b) & (order[:, :-1] < order[:, 1:]))).all()
+
+
+@_quick_jit
+def _best_first(values: jax.Array, indices: jax.Array) -> tuple[jax.Array, ...]:
+    keys = -values.astype(jnp.float32), jnp.signbit(values), indices
+    return lax.sort((*keys, values), num_keys=3)[:1:-1]
+
+
 def _case(
     name: str,
     dtype: str,
@@ -78,6 +91,7 @@ def _case(
     family: str | None = None,
     axis: int = -1,
     largest: bool = True,
+    is_sorted: bool = True,
     length: int | None = None,
     bar_us: float | None = None,
 ) -> Case:
@@ -87,10 +101,11 @@ def _case(
         return [x.T if axis == 0 else x, *([jnp.full(rows, length)] if length else [])]
 
     def ours(x: jax.Array, lengths: Any = None, *, implementation: Any) -> Any:
-        options = {"axis": axis, "largest": largest, "lengths": lengths}
+        options = {"axis": axis, "largest": largest, "sorted": is_sorted, "lengths": lengths}
         return ho.top_k(x, k, **options, implementation=implementation)
 
     def check(results: Any, x: jax.Array, *_: jax.Array) -> None:
+        results = results if is_sorted else _best_first(*results)
         assert _is_right(results, x, axis, largest, length or n), "not the stable sort's answer"
 
     def stock(x: jax.Array, lengths: Any = None, **options: bool) -> Any:
@@ -114,20 +129,53 @@ def _case(
         check=check,
         traffic_bytes=rows * ((length or n) * size + k * (size + 4)),
         peers=peers,
-        torch=None if length else lambda torch, x: torch.topk(x, k, axis, largest),
+        torch=None if length else lambda torch, x: torch.topk(x, k, axis, largest, is_sorted),
         bar_us=bar_us,
     )
 
 
-def _headline() -> Iterator[tuple[str, str, int, int, int]]:
+def _headline(kind: str = "topk") -> Iterator[tuple[str, str, int, int, int]]:
     for name in BARS_US:
-        if match := re.fullmatch(r"topk (\w+) \w+ (\d+)x(\d+) k=(\d+)", name):
+        if match := re.fullmatch(rf"{kind} (\w+) \w+ (\d+)x(\d+) k=(\d+)", name):
             yield name, match[1], int(match[2]), int(match[3]), int(match[4])
 
 
 def bars() -> Iterator[Case]:
     for name, *shape in _headline():
         yield _case(name, *shape, bar_us=BARS_US[name])
+
+
+def unsorted() -> Iterator[Case]:
+    for name, *shape in _headline("unsorted"):
+        case, twin = _case(name, *shape, is_sorted=False, bar_us=BARS_US[name]), _case(name, *shape)
+        peers = {
+            "jax": case.peers.get("jax unstable", case.peers["jax"]),
+            "sorted": functools.partial(twin.ours, implementation=None),
+        }
+        yield replace(case, peers=peers)
+
+
+def _argsort(name: str, dtype: str, rows: int, n: int) -> Case:
+    def check(order: jax.Array, x: jax.Array) -> None:
+        assert _sorts(order, x), "not the stable sort's answer"
+
+    return Case(
+        name=name,
+        inputs=lambda key: [_normal(key, rows, n, dtype)],
+        ours=lambda x, implementation: jnp.argsort(x),
+        check=check,
+        traffic_bytes=rows * n * (jnp.dtype(dtype).itemsize + 4),
+        peers={"jax": jnp.argsort},
+        torch=lambda torch, x: torch.argsort(x, stable=True),
+        bar_us=BARS_US[name],
+        is_accelerated=True,
+    )
+
+
+def argsort() -> Iterator[Case]:
+    for name in BARS_US:
+        if match := re.fullmatch(r"argsort (\w+) (\d+)x(\d+)", name):
+            yield _argsort(name, match[1], int(match[2]), int(match[3]))
 
 
 def data() -> Iterator[Case]:
@@ -218,4 +266,4 @@ def variants() -> Iterator[Case]:
     yield _gradient(4096, 32768, 32)
 
 
-SUITES = {"bars": bars, "data": data, "sweep": sweep, "variants": variants}
+SUITES = {each.__name__: each for each in (bars, unsorted, argsort, data, sweep, variants)}

@@ -52,4 +52,10 @@ HALFOPS_DEVICE Prefix WarpPrefix(uint32_t x, int warps, uint32_t* slots) {
   return {gpu::LaneSum(lane < warp ? theirs : 0), gpu::LaneSum(theirs)};
 }
 
+// The sum over this and all earlier threads, on the same terms.
+HALFOPS_DEVICE uint32_t InclusiveBlockSum(uint32_t x, int warps, uint32_t* slots) {
+  const uint32_t through = InclusiveLaneSum(x);
+  return WarpPrefix(gpu::Shuffle(through, gpu::kLanes - 1), warps, slots).before + through;
+}
+
 }  // namespace halfops

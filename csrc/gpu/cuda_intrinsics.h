@@ -50,7 +50,11 @@ inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 HALFOPS_DEVICE void SyncLanes() { __syncwarp(); }
 HALFOPS_DEVICE LaneMask Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) { return __reduce_add_sync(kAllLanes, x); }
-HALFOPS_DEVICE int LaneMax(int x) { return __reduce_max_sync(kAllLanes, x); }
+// T is int or uint32_t.
+template <typename T>
+HALFOPS_DEVICE T LaneMax(T x) {
+  return __reduce_max_sync(kAllLanes, x);
+}
 
 // T is an integer or float of 4 or 8 bytes.
 template <typename T>
@@ -88,6 +92,19 @@ HALFOPS_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selec
 // The low word of high:low >> bits, for bits from 0 to 31.
 HALFOPS_DEVICE uint32_t FunnelShiftRight(uint32_t low, uint32_t high, int bits) {
   return __funnelshift_r(low, high, bits);
+}
+
+// The lesser of two numbers, given the greater. Sorting networks saturate the unit that compares,
+// so this multiplies, by a 1 that the compiler cannot see through.
+HALFOPS_DEVICE uint32_t Lesser(uint32_t a, uint32_t b, uint32_t greater) {
+  return (a - greater) * gridDim.y + b;
+}
+HALFOPS_DEVICE uint64_t Lesser(uint64_t a, uint64_t b, uint64_t greater) {
+  const auto half = [&](int shift) {
+    return Lesser(static_cast<uint32_t>(a >> shift), static_cast<uint32_t>(b >> shift),
+                  static_cast<uint32_t>(greater >> shift));
+  };
+  return uint64_t{half(32)} << 32 | half(0);
 }
 
 // Two unsigned 16-bit numbers in a word.

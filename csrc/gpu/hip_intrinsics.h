@@ -3,6 +3,7 @@
 
 #include <hip/hip_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "gpu/types.h"
@@ -48,9 +49,10 @@ HALFOPS_DEVICE uint32_t LaneSum(uint32_t x) {
   for (int mask = 32; mask > 0; mask /= 2) x += __shfl_xor(x, mask);
   return x;
 }
-HALFOPS_DEVICE int LaneMax(int x) {
+template <typename T>
+HALFOPS_DEVICE T LaneMax(T x) {
 #pragma unroll
-  for (int mask = 32; mask > 0; mask /= 2) x = max(x, __shfl_xor(x, mask));
+  for (int mask = 32; mask > 0; mask /= 2) x = std::max<T>(x, __shfl_xor(x, mask));
   return x;
 }
 
@@ -86,6 +88,11 @@ HALFOPS_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selec
 }
 HALFOPS_DEVICE uint32_t FunnelShiftRight(uint32_t low, uint32_t high, int bits) {
   return __builtin_amdgcn_alignbit(high, low, bits);
+}
+
+template <typename T>
+HALFOPS_DEVICE T Lesser(T a, T b, T greater) {
+  return sizeof(T) == 4 ? (a < b ? a : b) : a ^ b ^ greater;
 }
 
 using U16x2 = uint16_t __attribute__((ext_vector_type(2)));

@@ -15,7 +15,7 @@
 
 namespace halfops::select {
 
-inline constexpr int kPlanes = 16;  // float32 takes two turns, the second only to break ties.
+inline constexpr int kPlanes = 16;  // 32 bits take two turns, the second only to break ties.
 
 struct alignas(8) Tally {
   uint32_t low;
@@ -59,17 +59,20 @@ struct Search {
   Marks<kWords> marks;
   uint32_t wanted;
   uint32_t planes[kWords][kPlanes];
-  uint32_t inverted[kWords];  // The keys that are their floats' bits inverted.
+  uint32_t inverted[kWords];  // The keys whose bits below the top one are inverted.
 
   template <Source kSource, typename Bits>
-  HALFOPS_DEVICE void Load(const Row<Bits>& row, const Window& window, uint32_t flip, bool top) {
+  HALFOPS_DEVICE void Load(const Row<Bits>& row, const Window& window, Ordering ordering,
+                           bool top) {
     Piece<Bits> pieces[kWords][kWordKeys / kPiece];
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
+    const auto load = [&](int w) {
       window.Load<kSource>(row, Marks<kWords>::First(w), marks.equal[w] != 0, pieces[w]);
-    }
+    };
+#pragma unroll
+    for (int w = 0; kIsHalf<Bits> && w < kWords; ++w) load(w);
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
+      if (!kIsHalf<Bits>) load(w);  // The registers hold only one word's keys.
       uint32_t pairs[kPlanes];
 #pragma unroll
       for (int i = 0; i < kPlanes; ++i) {
@@ -83,8 +86,8 @@ struct Search {
       }
       Transpose(pairs, planes[w]);
       uint32_t& sign = planes[w][kPlanes - 1];
-      if (top) inverted[w] = flip == 0 ? sign : ~sign;
-      sign = top ? ~inverted[w] : sign ^ inverted[w];
+      if (top) inverted[w] = (ordering.magnitude != 0 ? sign : 0) ^ (0 - (ordering.toggle & 1));
+      sign ^= top ? 0 - (ordering.toggle >> 31) : inverted[w];
 #pragma unroll
       for (int b = 0; b < kPlanes - 1; ++b) planes[w][b] ^= inverted[w];
     }
@@ -155,18 +158,19 @@ struct Search {
   }
 };
 
-// Lists the places of the window's `count` best elements in ascending order. The whole block calls
-// it, and synchronises before it reads the list.
+// Lists the positions of the window's `count` best elements in ascending order. The whole block
+// calls it, and synchronises before it reads the list.
 template <int kWords, Source kSource, typename Bits>
-HALFOPS_DEVICE void SelectBest(const Row<Bits>& row, const Window& window, uint32_t count,
-                               uint32_t flip, SelectSlots& slots, uint32_t* list) {
+HALFOPS_DEVICE void SelectByBits(const Row<Bits>& row, const Window& window, uint32_t count,
+                                 Ordering ordering, SelectSlots& slots, uint32_t* list) {
   const auto warps = static_cast<int>(CeilDiv(window.end, kWords * kWordKeys * gpu::kLanes));
   if (warps <= 1 && WarpIndex() > 0) return;
 
   Search<kWords> search = {};
   search.wanted = count;
 #pragma unroll
-  for (int w = 0; w < kWords; ++w) search.marks.equal[w] = window.Present(Marks<kWords>::First(w));
+  for (int w = 0; w < kWords; ++w)
+    search.marks.equal[w] = window.Present<kWordKeys>(Marks<kWords>::First(w));
   bool settled = count == window.end - window.begin;
 #pragma unroll 1
   for (int turn = 0; turn < (kIsHalf<Bits> ? 1 : 2) && !settled; ++turn) {
@@ -174,10 +178,10 @@ HALFOPS_DEVICE void SelectBest(const Row<Bits>& row, const Window& window, uint3
 #pragma unroll
     for (const uint32_t equal : search.marks.equal) undecided |= equal;
     if (gpu::Ballot(undecided != 0) != 0)
-      search.template Load<kSource>(row, window, flip, turn == 0);
+      search.template Load<kSource>(row, window, ordering, turn == 0);
     settled = warps > 1 ? search.NarrowInBlock(warps, slots) : search.NarrowInWarp();
   }
-  Compact(search.marks, static_cast<int>(search.wanted), warps, slots.scan, list);
+  Compact(search.marks, static_cast<int>(search.wanted), warps, slots.scan, window, list);
 }
 
 }  // namespace halfops::select

@@ -110,6 +110,13 @@ HALFOPS_DEVICE int SortSize(uint32_t count) {
   return count <= 1 ? 1 : 1 << (32 - gpu::LeadingZeros(count - 1));
 }
 
+template <typename Bits>
+HALFOPS_DEVICE void Write(const Row<Bits>& row, uint32_t position, Results<Bits> results,
+                          uint32_t slot) {
+  results.values[slot] = row.base[position];
+  results.indices[slot] = static_cast<int32_t>(position - row.begin);
+}
+
 // Marks the slots from `first` on as left over.
 template <typename Bits>
 HALFOPS_DEVICE void Fill(const Rows& view, Results<Bits> results, uint32_t first) {
@@ -121,14 +128,23 @@ HALFOPS_DEVICE void Fill(const Rows& view, Results<Bits> results, uint32_t first
 }
 
 // `list` holds `count` ascending positions in the row, and then `extra` later ones that have not
-// been through selection. Writes the best of them all, and filler in any slots left over.
-// `sorted` has room for SortSize(count) + extra. The block has a thread for each kSortedPerThread.
+// been through selection. Writes the best of them all, and filler in any slots left over. A view
+// that is not `sorted` has no extras, and gets the list's order. `sorted` has room for
+// SortSize(count) + extra. The block has a thread for each kSortedPerThread.
 template <typename Bits>
 HALFOPS_DEVICE void SortAndWrite(const Rows& view, const Row<Bits>& row, const uint32_t* list,
                                  uint32_t count, uint32_t extra, Ranked<Bits>* sorted,
                                  Results<Bits> results) {
+  if (!view.sorted) {
+#pragma unroll 2
+    for (uint32_t i = gpu::ThreadIndex(); i < count; i += gpu::ThreadCount()) {
+      Write(row, list[i], results, i);
+    }
+    Fill(view, results, count);
+    return;
+  }
   const auto rank = [&](uint32_t slot) {
-    return Rank<Bits>(ToKey(row.base[list[slot]], view.flip), slot);
+    return Rank<Bits>(ToKey(row.base[list[slot]], view.ordering), slot);
   };
   const auto padded = [&](uint32_t slot) { return slot < count ? rank(slot) : 0; };
   const int size = SortSize(count);
@@ -150,7 +166,7 @@ HALFOPS_DEVICE void SortAndWrite(const Rows& view, const Row<Bits>& row, const u
 #pragma unroll 1
     for (uint32_t i = 0; i < extra; ++i) to += extras[i] > ranked ? 1 : 0;
     if (to >= results.size) return;
-    results.values[to] = ValueOf<Bits>(ranked, view.flip);
+    results.values[to] = ValueOf<Bits>(ranked, view.ordering);
     results.indices[to] = static_cast<int32_t>(list[PositionOf<Bits>(ranked)] - row.begin);
   };
 #pragma unroll 1

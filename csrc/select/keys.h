@@ -1,11 +1,11 @@
-// Floats as unsigned keys, where a greater key is a better element in IEEE total order.
-// `Bits` is uint16_t, two to a word, or uint32_t.
+// Elements as keys, by their Ordering. `Bits` is uint16_t, two to a word, or uint32_t.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
 #include "gpu/vendor.h"
+#include "select/view.h"
 
 namespace halfops::select {
 
@@ -22,30 +22,26 @@ HALFOPS_DEVICE T Min(T a, T b) {
   return a < b ? a : b;
 }
 
-// What turns a word of floats into keys: every bit of a negative one, the sign of a positive one.
+// Makes a word's negative floats count upwards, or undoes that.
 template <typename Bits>
-HALFOPS_DEVICE uint32_t KeyMask(uint32_t word) {
-  if constexpr (kIsHalf<Bits>) {
-    return gpu::SignMask16x2(word) | 0x80008000U;
-  } else {
-    return static_cast<uint32_t>(static_cast<int32_t>(word) >> 31) | 0x80000000U;
-  }
-}
-
-// Negation reverses the total order exactly, so `flip` selects the smallest.
-template <typename Bits>
-HALFOPS_DEVICE uint32_t ToKeys(uint32_t word, uint32_t flip) {
-  return word ^ flip ^ KeyMask<Bits>(word ^ flip);
+HALFOPS_DEVICE uint32_t Mirrored(uint32_t word, Ordering ordering) {
+  const uint32_t negative = kIsHalf<Bits> ? gpu::SignMask16x2(word) : 0 - (word >> 31);
+  return word ^ (negative & ordering.magnitude);
 }
 
 template <typename Bits>
-HALFOPS_DEVICE uint32_t FromKeys(uint32_t keys, uint32_t flip) {
-  return keys ^ KeyMask<Bits>(~keys) ^ flip;
+HALFOPS_DEVICE uint32_t ToKeys(uint32_t word, Ordering ordering) {
+  return Mirrored<Bits>(word, ordering) ^ ordering.toggle;
 }
 
 template <typename Bits>
-HALFOPS_DEVICE Bits ToKey(Bits bits, uint32_t flip) {
-  return static_cast<Bits>(ToKeys<Bits>(bits, flip));
+HALFOPS_DEVICE uint32_t FromKeys(uint32_t keys, Ordering ordering) {
+  return Mirrored<Bits>(keys ^ ordering.toggle, ordering);
+}
+
+template <typename Bits>
+HALFOPS_DEVICE Bits ToKey(Bits bits, Ordering ordering) {
+  return static_cast<Bits>(ToKeys<Bits>(bits, ordering));
 }
 
 // A key above an inverted position, so that one comparison also sends ties to the lower position.
@@ -64,9 +60,9 @@ HALFOPS_DEVICE uint32_t PositionOf(Ranked<Bits> ranked) {
 }
 
 template <typename Bits>
-HALFOPS_DEVICE Bits ValueOf(Ranked<Bits> ranked, uint32_t flip) {
+HALFOPS_DEVICE Bits ValueOf(Ranked<Bits> ranked, Ordering ordering) {
   const auto key = static_cast<uint32_t>(ranked >> (8 * sizeof(Bits)));
-  return static_cast<Bits>(FromKeys<Bits>(key, flip));
+  return static_cast<Bits>(FromKeys<Bits>(key, ordering));
 }
 
 }  // namespace halfops::select

@@ -11,7 +11,7 @@ HALFOPS_DEVICE void Order(T& better, T& worse) {
   const T a = better;
   const T b = worse;
   better = Max(a, b);
-  worse = sizeof(T) == 4 ? Min(a, b) : a ^ b ^ better;  // Comparing 64 bits takes two steps.
+  worse = gpu::Lesser(a, b, better);
 }
 
 // Batcher's merge of the sorted halves of every kStride-th element in [kFirst, kFirst + kSize).

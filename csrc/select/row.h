@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "device/chunks.h"
+#include "device/lanes.h"
 #include "gpu/vendor.h"
 #include "select/keys.h"
 #include "select/view.h"
@@ -26,6 +27,15 @@ struct Piece {
       return static_cast<Bits>(word[i / 2] >> (16 * (i % 2)));
     } else {
       return word[i];
+    }
+  }
+
+  // Zeroes the elements whose bit is clear.
+  HALFOPS_DEVICE void Keep(uint32_t bits) {
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      const uint32_t other_half = kIsHalf<Bits> ? 0xffff0000U >> (16 * (i % 2)) : 0;
+      if ((bits >> i & 1) == 0) word[i * kWords / kPiece] &= other_half;
     }
   }
 };
@@ -89,6 +99,17 @@ HALFOPS_DEVICE Row<Bits> InputRow(const Rows& view, int64_t row) {
   return {start - begin, begin, end, before < begin || after < (0U - end) % kPiece};
 }
 
+// So that a load touches few cache lines, four lanes with four pieces each take them in turns. This
+// turns a bit for each key that a lane holds into one for each that it answers for, or back.
+template <int kKeys>
+HALFOPS_DEVICE uint32_t Traded(uint32_t bits) {
+  if constexpr (kKeys == kWordKeys) {
+    bits = gpu::PermuteBytes(bits, gpu::ShuffleXor(bits, 1), (Lane() & 1) != 0 ? 0x3715 : 0x6240);
+    bits = gpu::PermuteBytes(bits, gpu::ShuffleXor(bits, 2), (Lane() & 2) != 0 ? 0x3276 : 0x5410);
+  }
+  return bits;
+}
+
 // The part of a row that selection looks at: all of it, or some of its groups laid end to end.
 // Places in [begin, end) hold elements, in the order of their positions.
 struct Window {
@@ -110,21 +131,24 @@ struct Window {
     return (groups[place >> shift] << shift) | (place & ((1U << shift) - 1));
   }
 
-  // A bit for each of the kWordKeys places from `first` that holds an element.
+  // A thread holds kKeys keys, in whole pieces, and answers for those from `first`.
+  // This gives a bit for each key that it holds, if that is an element.
+  template <int kKeys>
   HALFOPS_DEVICE uint32_t Present(uint32_t first) const {
-    if (first >= end) return 0;
-    const uint32_t bits = ~0U >> (kWordKeys - Min<uint32_t>(end - first, kWordKeys));
-    return first == 0 ? bits >> begin << begin : bits;
+    const uint32_t bits = first < end ? ~0U >> (32 - Min<uint32_t>(end - first, kKeys)) : 0;
+    return Traded<kKeys>(first == 0 ? bits >> begin << begin : bits);
   }
 
-  // Loads those places, if `wanted`.
-  template <Source kSource, typename Bits>
+  // Loads those keys, if `wanted`.
+  template <Source kSource, typename Bits, int kCount>
   HALFOPS_DEVICE void Load(const Row<Bits>& row, uint32_t first, bool wanted,
-                           Piece<Bits> (&pieces)[kWordKeys / kPiece]) const {
-    uint32_t at[kWordKeys / kPiece];
+                           Piece<Bits> (&pieces)[kCount]) const {
+    constexpr int kTurns = kCount * kPiece == kWordKeys ? kCount : 1;
+    const uint32_t start = first - (first % (kTurns * kTurns * kPiece) / kTurns * (kTurns - 1));
+    uint32_t at[kCount];
 #pragma unroll
-    for (int i = 0; i < kWordKeys / kPiece; ++i) {
-      const uint32_t place = first + (i * kPiece);
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t place = start + (i * kTurns * kPiece);
       at[i] = wanted && (groups == nullptr || place < end) ? Position(place) : kNowhere;
     }
     row.template Load<kSource>(at, pieces);

@@ -15,16 +15,28 @@ inline constexpr uint32_t kBlockKeys = 32768;
 inline constexpr uint32_t kBlockMaxK = 4096;
 inline constexpr uint32_t kSortedPerThread = 8;
 
-// Contiguous rows of floats. Both half types order their bits alike, so kernels know only an
-// element's size.
+// What turns the elements in a word into unsigned keys, where a greater key is a better element.
+struct Ordering {
+  uint32_t toggle;     // The bits to invert in every element,
+  uint32_t magnitude;  // and those to invert as well in one whose top bit is set.
+
+  // Floats are in IEEE total order.
+  static constexpr Ordering Of(int element_bytes, bool is_signed, bool is_float, bool largest) {
+    const uint32_t signs = element_bytes == 2 ? 0x80008000U : 0x80000000U;
+    return {(is_signed ? signs : 0) ^ (largest ? 0 : ~0U), is_float ? ~signs : 0};
+  }
+};
+
+// Contiguous rows of numbers. Kernels know only an element's size and its ordering.
 struct Rows {
   const void* input;       // [rows, n]
   const int32_t* lengths;  // [rows], or null
   int64_t rows;
   uint32_t n;
   int element_bytes;
-  uint32_t flip;    // The sign bits of a word to select the smallest, else 0.
+  Ordering ordering;
   uint32_t filler;  // The bits of the value in slots that a short row leaves over.
+  bool sorted;      // If not, the results may come in any order.
 };
 
 // The place for one row's results.

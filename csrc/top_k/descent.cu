@@ -1,4 +1,4 @@
-// One block takes a row from the top of its pyramid to its sorted results. On each level it picks
+// One block takes a row from the top of its pyramid to its results. On each level it picks
 // the k best, and on the next it looks only at their groups. A row that the block can hold has no
 // levels above it.
 #include <algorithm>
@@ -7,13 +7,16 @@
 #include <cstdint>
 
 #include "device/lanes.h"
+#include "gpu/cluster.h"
 #include "gpu/vendor.h"
 #include "select/bit_select.h"
 #include "select/block_sort.h"
+#include "select/digit_select.h"
 #include "select/keys.h"
 #include "select/row.h"
 #include "top_k/launchers.h"
 #include "top_k/maxima.h"
+#include "top_k/results.h"
 
 namespace halfops::top_k {
 namespace {
@@ -23,60 +26,109 @@ struct Arguments {
   Descent descent;
 };
 
-// Shared memory is the slots, the list of even levels' winners, and an area that holds in turn the
-// maxima, odd levels' winners, and the sort.
+union Slots {
+  SelectSlots bits;
+  DigitSlots digits;
+};
+
 constexpr uint32_t ListSize(uint32_t k) { return RoundUp(k + kOverhang, 4); }
 
-template <typename Bits, int kWords, bool kHasMaxima>
-HALFOPS_KERNEL(kBlockKeys / kWordKeys / kWords, kWords)
-void DescentKernel(Arguments arguments) {
-  const auto& [problem, descent] = arguments;
-  const int64_t index = gpu::BlockIndex();
-  const Pyramid& pyramid = descent.pyramid;
-  auto* slots = static_cast<SelectSlots*>(gpu::SharedMemory());
-  auto* even_list = reinterpret_cast<uint32_t*>(slots + 1);
-  uint32_t* area = even_list + ListSize(problem.k);
-  const uint32_t thread = gpu::ThreadIndex();
-  const uint32_t threads = gpu::ThreadCount();
-  const Row<Bits> row = InputRow<Bits>(problem, index);
+struct Shared {
+  Slots* slots;
+  uint32_t* even_list;  // Of even levels' winners.
+  uint32_t* area;       // Holds in turn the maxima, odd levels' winners, and the sort.
 
-  const Bits* maxima = problem.Scratch<Bits>(index);
-  if (kHasMaxima && descent.streams) {
-    const uint32_t stride = threads / gpu::kLanes * kStrip<Bits>;
-    for (uint32_t first = WarpIndex() * kStrip<Bits>; first < row.end; first += stride) {
-      ReduceStrip<Source::kGlobal>(row, first, pyramid.shift, problem.flip,
-                                   reinterpret_cast<Bits*>(area));
-    }
-    maxima = reinterpret_cast<Bits*>(area);
-    gpu::SyncBlock();
+  explicit HALFOPS_DEVICE Shared(uint32_t k)
+      : slots(static_cast<Slots*>(gpu::SharedMemory())),
+        even_list(reinterpret_cast<uint32_t*>(slots + 1)),
+        area(even_list + ListSize(k)) {}
+};
+
+// The team's blocks take the row's strips in turns. Returns the maxima of the block that has this
+// thread's piece of them.
+template <typename Bits>
+HALFOPS_DEVICE const Bits* Stream(const Row<Bits>& row, const Arguments& arguments, int team,
+                                  Bits* maxima) {
+  const int shift = arguments.descent.pyramid.shift;
+  const uint32_t strip = (WarpIndex() * team) + (gpu::BlockIndex() & (team - 1));
+  for (uint32_t first = strip * kStrip<Bits>; first < row.end;
+       first += Warps() * team * kStrip<Bits>) {
+    ReduceStrip<Source::kGlobal>(row, first, shift, arguments.problem.ordering, maxima);
   }
+  if (team == 1) {
+    gpu::SyncBlock();
+    return maxima;
+  }
+  gpu::SyncClusterShared();
+  const uint32_t owner = (Marks<1, kPiece>::First(0) << shift) / kStrip<Bits>;
+  return &gpu::InBlock(static_cast<int>(owner & (team - 1)), *maxima);
+}
 
-  const uint32_t capacity = threads * kWords * kWordKeys;
+template <int kKeys, bool kHasMaxima, typename Bits>
+HALFOPS_DEVICE void Descend(const Arguments& arguments, const Row<Bits>& row, const Bits* maxima,
+                            const Shared& shared, Results<Bits> results) {
+  constexpr Source kSource = kHasMaxima ? Source::kAny : Source::kGlobal;
+  const Problem& problem = arguments.problem;
+  const Pyramid& pyramid = arguments.descent.pyramid;
+  const uint32_t thread = gpu::ThreadIndex();
+  const uint32_t capacity = gpu::ThreadCount() * kKeys;
   const uint32_t extra = kHasMaxima ? 0 : Max(row.end, capacity) - capacity;
   const uint32_t* groups = nullptr;
   uint32_t count = 0;
-#pragma unroll 1
-  for (int level = kHasMaxima ? pyramid.top : 0; level >= 0; --level) {
+  Bounds bounds = {};
+  const auto select = [&](int level) {
     const Row<Bits> keys = Level(row, maxima, pyramid, level);
     Window window = Window::Of(keys, groups, count, pyramid.shift);
     window.end -= extra;
     count = Min(problem.k, window.end - window.begin);
-    uint32_t* list = level % 2 == 0 ? even_list : area;
-    SelectBest<kWords, kHasMaxima ? Source::kAny : Source::kGlobal>(keys, window, count,
-                                                                    problem.flip, *slots, list);
+    uint32_t* list = level % 2 == 0 ? shared.even_list : shared.area;
+    if constexpr (kKeys < kWordKeys) {
+      SelectByDigits<kKeys, kSource>(keys, window, count, problem.ordering, level == 0, bounds,
+                                     shared.slots->digits, list);
+    } else {
+      SelectByBits<kKeys / kWordKeys, kSource>(keys, window, count, problem.ordering,
+                                               shared.slots->bits, list);
+    }
     if (!kHasMaxima && thread < extra) list[count + thread] = capacity + thread;
     gpu::SyncBlock();
-    if (groups != nullptr) {
-#pragma unroll 1
-      for (uint32_t i = thread; i < count; i += threads) list[i] = window.Position(list[i]);
-      gpu::SyncBlock();
-    }
     groups = list;
+  };
+  if constexpr (kKeys < kWordKeys) {
+#pragma unroll
+    for (int level = 1; level >= 0; --level) select(level);
+  } else {
+#pragma unroll 1
+    for (int level = kHasMaxima ? pyramid.top : 0; level >= 0; --level) select(level);
   }
+  SortAndWrite(problem, row, shared.even_list, count, extra,
+               reinterpret_cast<Ranked<Bits>*>(shared.area), results);
+}
 
-  const int64_t out = index * problem.k;
-  SortAndWrite(problem, row, even_list, count, extra, reinterpret_cast<Ranked<Bits>*>(area),
-               {static_cast<Bits*>(problem.values) + out, problem.indices + out, problem.k});
+template <typename Bits, int kKeys, bool kHasMaxima>
+HALFOPS_KERNEL(kKeys > kWordKeys ? kBlockKeys / kKeys : kMaxThreads, kKeys > kWordKeys ? 2 : 1)
+void DescentKernel(Arguments arguments) {
+  const auto& [problem, descent] = arguments;
+  const int team = kKeys == kPiece ? Max(descent.team, 1) : 1;
+  const int64_t index = gpu::BlockIndex() >> gpu::TrailingZeros(team);
+  const Shared shared(problem.k);
+  const Row<Bits> row = InputRow<Bits>(problem, index);
+  const Bits* maxima = problem.Scratch<Bits>(index);
+  if (kHasMaxima && descent.team > 0) {
+    maxima = Stream(row, arguments, team, reinterpret_cast<Bits*>(shared.area));
+  }
+  if ((gpu::BlockIndex() & (team - 1)) == 0) {
+    Descend<kKeys, kHasMaxima>(arguments, row, maxima, shared, ResultsOf<Bits>(problem, index));
+  }
+  if (team > 1) gpu::SyncClusterShared();  // Until here, the first block may read the others.
+}
+
+template <typename Bits>
+auto KernelOf(Descent descent) {
+  if (descent.keys == kPiece) return DescentKernel<Bits, kPiece, true>;
+  if (descent.keys == 2 * kPiece) return DescentKernel<Bits, 2 * kPiece, true>;
+  if (descent.keys == 2 * kWordKeys) return DescentKernel<Bits, 2 * kWordKeys, false>;
+  return descent.pyramid.top > 0 ? DescentKernel<Bits, kWordKeys, true>
+                                 : DescentKernel<Bits, kWordKeys, false>;
 }
 
 }  // namespace
@@ -84,19 +136,21 @@ void DescentKernel(Arguments arguments) {
 size_t DescentSharedBytes(const Problem& problem, Descent descent) {
   const size_t sort = size_t{2} * problem.element_bytes * (std::bit_ceil(problem.k) + kOverhang);
   const size_t maxima =
-      descent.streams ? size_t{descent.pyramid.ends[1]} * problem.element_bytes : 0;
-  return sizeof(SelectSlots) + (sizeof(uint32_t) * ListSize(problem.k)) + std::max(sort, maxima);
+      descent.team > 0 ? size_t{descent.pyramid.ends[1]} * problem.element_bytes : 0;
+  return sizeof(Slots) + (sizeof(uint32_t) * ListSize(problem.k)) + std::max(sort, maxima);
+}
+
+Status LargestTeam(int& blocks) {
+  const auto* kernel = reinterpret_cast<const void*>(DescentKernel<uint16_t, kPiece, true>);
+  return gpu::LargestCluster(kernel, blocks);
 }
 
 Status LaunchDescent(const Problem& problem, Descent descent, gpu::Stream stream) {
-  const gpu::Grid grid = {problem.rows, descent.threads, DescentSharedBytes(problem, descent)};
+  const int team = std::max(descent.team, 1);
+  const gpu::Grid grid = {problem.rows * team, descent.threads,
+                          DescentSharedBytes(problem, descent), team};
   return WithBits(problem, [&]<typename Bits>(Bits) {
-    auto* kernel =
-        descent.pyramid.top > 0 ? DescentKernel<Bits, 1, true> : DescentKernel<Bits, 1, false>;
-    if constexpr (kIsHalf<Bits>) {
-      if (descent.words == 2) kernel = DescentKernel<Bits, 2, false>;
-    }
-    return gpu::Launch(kernel, grid, stream, Arguments{problem, descent});
+    return gpu::Launch(KernelOf<Bits>(descent), grid, stream, Arguments{problem, descent});
   });
 }
 

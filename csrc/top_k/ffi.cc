@@ -1,8 +1,10 @@
-// jax_halfops_top_k_v1(operand[..., n], lengths[..., 1]?) {largest}
+// jax_halfops_top_k_v2(operand[..., n], lengths[..., 1]?) {largest, sorted}
 //     -> values[..., k], indices[..., k], scratch[..., bytes]
+// jax_halfops_top_k_v1 lacks `sorted`, and always sorts.
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <iterator>
 
 #include "gpu/vendor.h"
 #include "handler.h"
@@ -17,17 +19,25 @@ int64_t LastDimension(ffi::AnyBuffer::Dimensions dimensions) {
   return dimensions.size() == 0 ? 0 : dimensions.back();
 }
 
-uint32_t InfinityBits(DType dtype) {
-  if (dtype == DType::kFloat16) return 0x7c00;
-  return dtype == DType::kBFloat16 ? 0x7f80 : 0x7f800000;
-}
+struct Kind {
+  ffi::DataType type;
+  bool is_signed, is_float;
+  uint32_t least, greatest;  // As bits.
+};
+
+constexpr Kind kKinds[] = {
+    {ffi::F16, true, true, 0xfc00, 0x7c00},         {ffi::BF16, true, true, 0xff80, 0x7f80},
+    {ffi::F32, true, true, 0xff800000, 0x7f800000}, {ffi::S16, true, false, 0x8000, 0x7fff},
+    {ffi::S32, true, false, 0x80000000, INT32_MAX}, {ffi::U16, false, false, 0, UINT16_MAX},
+    {ffi::U32, false, false, 0, UINT32_MAX},
+};
 
 ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer operand, ffi::RemainingArgs optional,
                    ffi::Result<ffi::AnyBuffer> values, ffi::ResultBuffer<ffi::S32> indices,
-                   ffi::ResultBuffer<ffi::U8> scratch, bool largest) {
-  const std::optional<DType> dtype = ToDType(operand.element_type());
-  if (!dtype || values->element_type() != operand.element_type()) {
-    return InvalidArgument(kOp, "the operand and values must share float16, bfloat16 or float32");
+                   ffi::ResultBuffer<ffi::U8> scratch, bool largest, bool sorted) {
+  const Kind* kind = std::ranges::find(kKinds, operand.element_type(), &Kind::type);
+  if (kind == std::end(kKinds) || values->element_type() != operand.element_type()) {
+    return InvalidArgument(kOp, "the operand and values must share a real type of 16 or 32 bits");
   }
   if (values->element_count() == 0) return ffi::Error::Success();
 
@@ -54,16 +64,16 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer operand, ffi::RemainingArg
     lengths = buffer->typed_data();
   }
 
-  const int element_bytes = SizeOf(*dtype);
-  const uint32_t sign = 1U << (8 * element_bytes - 1);
+  const auto element_bytes = static_cast<int>(ffi::ByteWidth(operand.element_type()));
   const select::Rows view = {
       .input = operand.untyped_data(),
       .lengths = lengths,
       .rows = static_cast<int64_t>(rows),
       .n = static_cast<uint32_t>(n),
       .element_bytes = element_bytes,
-      .flip = largest ? 0 : sign | 0x80000000U,
-      .filler = InfinityBits(*dtype) | (largest ? sign : 0),
+      .ordering = select::Ordering::Of(element_bytes, kind->is_signed, kind->is_float, largest),
+      .filler = largest ? kind->least : kind->greatest,
+      .sorted = sorted,
   };
   auto* bytes = static_cast<std::byte*>(scratch->untyped_data());
   const top_k::Problem problem = {
@@ -72,15 +82,21 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer operand, ffi::RemainingArg
   return ToError(kOp, top_k::TopK(problem, stream));
 }
 
-HALFOPS_CUSTOM_CALL(jax_halfops_top_k_v1, Execute,
-                    ffi::Ffi::Bind()
-                        .Ctx<ffi::PlatformStream<gpu::Stream>>()
-                        .Arg<ffi::AnyBuffer>()
-                        .RemainingArgs()
-                        .Ret<ffi::AnyBuffer>()
-                        .Ret<ffi::Buffer<ffi::S32>>()
-                        .Ret<ffi::Buffer<ffi::U8>>()
-                        .Attr<bool>("largest"));
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<gpu::Stream>>()
+      .Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .Ret<ffi::AnyBuffer>()
+      .Ret<ffi::Buffer<ffi::S32>>()
+      .Ret<ffi::Buffer<ffi::U8>>()
+      .Attr<bool>("largest");
+}
+
+constexpr auto kExecuteSorted = [](auto... arguments) { return Execute(arguments..., true); };
+
+HALFOPS_CUSTOM_CALL(jax_halfops_top_k_v1, kExecuteSorted, Binding());
+HALFOPS_CUSTOM_CALL(jax_halfops_top_k_v2, Execute, Binding().Attr<bool>("sorted"));
 
 }  // namespace
 }  // namespace halfops

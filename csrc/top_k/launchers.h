@@ -1,5 +1,5 @@
-// The kernels' launchers, their limits, and the layout that they share. top_k.cc chooses among
-// them.
+// The kernels' launchers, their limits, and the layout that they share. top_k.cc and
+// descent_plan.cc choose among them.
 #pragma once
 
 #include <cstddef>
@@ -62,15 +62,20 @@ Status LaunchMaxima(const Problem& problem, Pyramid pyramid, bool evict, gpu::St
 
 struct Descent {
   Pyramid pyramid;
-  bool streams;  // The block makes the one level of maxima itself, in shared memory.
+  // If not 0, a cluster of so many blocks makes the one level of maxima itself, in shared memory.
+  int team;
   int threads;
-  // Each thread selects among words * kWordKeys keys: 1, or 2 for half types with no maxima.
-  int words;
+  // For each thread. One or two pieces are selected from by digits, which needs one level of
+  // maxima; a team of several blocks needs one piece. kWordKeys are selected from by bits, and with
+  // no maxima so are twice as many.
+  int keys;
 };
 
+Descent PlanDescent(const Problem& problem, const gpu::Device& device, int largest_team);
+Status LargestTeam(int& blocks);
+size_t DescentSharedBytes(const Problem& problem, Descent descent);
 // The whole problem, one block to a row, from the pyramid's top down.
 Status LaunchDescent(const Problem& problem, Descent descent, gpu::Stream stream);
-size_t DescentSharedBytes(const Problem& problem, Descent descent);
 
 // Selection by many blocks to a row. Offsets are bytes into a row's scratch.
 struct RadixSelect {
@@ -82,7 +87,7 @@ struct RadixSelect {
   int level;
   int parts;        // Blocks to a row.
   int64_t groups;   // In: the k positions chosen on the level above, unless this is the top.
-  int64_t winners;  // Out: the positions of this level's k best, ascending.
+  int64_t winners;  // Out: the positions of this level's k best, ascending, or unsorted results.
   int64_t state;
 
   static constexpr int64_t StateBytes(int parts) { return 16 + (int64_t{parts} * (kBins + 2) * 4); }
@@ -91,7 +96,7 @@ struct RadixSelect {
 Status LaunchRadixSelect(const Problem& problem, RadixSelect select, gpu::Stream stream);
 
 // Sorts `count` elements of each row, and writes the first k. Offsets are bytes into its scratch.
-struct MergeSort {
+struct Sorting {
   uint32_t count;   // Either k, or n to sort rows that have not been through selection.
   int64_t winners;  // Their ascending positions; unused when `count` is n.
   int64_t spare;    // Room for SideBytes, or for twice that when `count` exceeds k.
@@ -99,6 +104,9 @@ struct MergeSort {
   static constexpr int64_t SideBytes(uint32_t count) { return int64_t{8} * RoundUp(count, 2); }
 };
 
-Status LaunchMergeSort(const Problem& problem, MergeSort sort, gpu::Stream stream);
+// For 16-bit elements only.
+Status LaunchRadixSort(const Problem& problem, Sorting sort, const gpu::Device& device,
+                       gpu::Stream stream);
+Status LaunchMergeSort(const Problem& problem, Sorting sort, gpu::Stream stream);
 
 }  // namespace halfops::top_k

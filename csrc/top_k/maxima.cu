@@ -29,7 +29,7 @@ void MaximaKernel(Arguments arguments) {
   Bits* maxima = problem.Scratch<Bits>(row);
   const Row<Bits> source = Level(InputRow<Bits>(problem, row), maxima, pyramid, source_level);
   if (strip * kStrip<Bits> >= source.end) return;
-  ReduceStrip<kSource>(source, strip * kStrip<Bits>, pyramid.shift, problem.flip,
+  ReduceStrip<kSource>(source, strip * kStrip<Bits>, pyramid.shift, problem.ordering,
                        maxima + pyramid.Start(source_level + 1));
 }
 

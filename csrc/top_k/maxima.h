@@ -34,10 +34,10 @@ HALFOPS_DEVICE uint32_t MaxKeys(uint32_t a, uint32_t b) {
 // For half types, the best keys at even and at odd positions.
 template <bool kEdge, typename Bits>
 HALFOPS_DEVICE uint32_t BestKeys(const Row<Bits>& row, uint32_t at, Piece<Bits> piece,
-                                 uint32_t flip) {
+                                 Ordering ordering) {
   constexpr int kWords = Piece<Bits>::kWords;
 #pragma unroll
-  for (int w = 0; w < kWords; ++w) piece.word[w] = ToKeys<Bits>(piece.word[w], flip);
+  for (int w = 0; w < kWords; ++w) piece.word[w] = ToKeys<Bits>(piece.word[w], ordering);
   if (kEdge && !row.HasPiece(at)) {
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
@@ -53,8 +53,8 @@ HALFOPS_DEVICE uint32_t BestKeys(const Row<Bits>& row, uint32_t at, Piece<Bits> 
 
 // Only a strip at the edge of its row pays for checking positions.
 template <bool kEdge, Source kSource, typename Bits>
-HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
-                                   Bits* maxima) {
+HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shift,
+                                   Ordering ordering, Bits* maxima) {
   constexpr int kPerWord = 4 / sizeof(Bits);
   constexpr int kWords = kStripPieces<Bits> / kPerWord;
   constexpr uint32_t kStride = kPiece * gpu::kLanes;
@@ -74,9 +74,9 @@ HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shi
   for (int w = 0; w < kWords; ++w) {
     const int i = w * kPerWord;
     if (kEdge && at[i] >= row.end) continue;
-    best[w] = BestKeys<kEdge>(row, at[i], pieces[i], flip);
+    best[w] = BestKeys<kEdge>(row, at[i], pieces[i], ordering);
     if constexpr (kIsHalf<Bits>) {  // Two pieces share a word from here on.
-      const uint32_t next = BestKeys<kEdge>(row, at[i + 1], pieces[i + 1], flip);
+      const uint32_t next = BestKeys<kEdge>(row, at[i + 1], pieces[i + 1], ordering);
       best[w] = gpu::MaxU16x2(gpu::PermuteBytes(best[w], next, 0x5410),
                               gpu::PermuteBytes(best[w], next, 0x7632));
     }
@@ -92,7 +92,7 @@ HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shi
   const uint32_t padded_end = (row.end - 1) | ((kPiece << shift) - 1);
 #pragma unroll
   for (int i = 0; i < kStripPieces<Bits>; ++i) {
-    const uint32_t values = FromKeys<Bits>(best[i / kPerWord], flip);
+    const uint32_t values = FromKeys<Bits>(best[i / kPerWord], ordering);
     if (!kEdge || at[i] <= padded_end) {
       maxima[(at[0] >> shift) + (i * (kStride >> shift))] =
           static_cast<Bits>(values >> (16 * (i % kPerWord)));
@@ -102,12 +102,12 @@ HALFOPS_DEVICE void ReduceAnyStrip(const Row<Bits>& row, uint32_t first, int shi
 
 // One warp writes the maxima of the strip that starts at `first`, padded to a whole piece.
 template <Source kSource, typename Bits>
-HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift, uint32_t flip,
+HALFOPS_DEVICE void ReduceStrip(const Row<Bits>& row, uint32_t first, int shift, Ordering ordering,
                                 Bits* maxima) {
   if (first >= row.begin && first + kStrip<Bits> <= row.end) {
-    ReduceAnyStrip<false, kSource>(row, first, shift, flip, maxima);
+    ReduceAnyStrip<false, kSource>(row, first, shift, ordering, maxima);
   } else {
-    ReduceAnyStrip<true, kSource>(row, first, shift, flip, maxima);
+    ReduceAnyStrip<true, kSource>(row, first, shift, ordering, maxima);
   }
 }
 

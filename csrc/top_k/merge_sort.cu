@@ -24,7 +24,7 @@ constexpr int64_t kInResults = -1;
 
 struct Arguments {
   Problem problem;
-  MergeSort sort;
+  Sorting sort;
   int64_t from;  // Offsets into scratch, or kInResults.
   int64_t to;
   uint32_t run;  // The length of the runs that a merge reads.
@@ -157,8 +157,8 @@ void MergeRunsKernel(Arguments arguments) {
   const uint32_t pair = tile.first & ~((2 * arguments.run) - 1);
   const Results<Bits> in = tile.Slots(arguments, arguments.from, pair);
   const uint32_t left = Min(arguments.run, tile.winners - pair);
-  const auto runs = MakeRuns([&](uint32_t i) { return ToKey(in.values[i], problem.flip); }, left,
-                             Min(arguments.run, tile.winners - pair - left));
+  const auto runs = MakeRuns([&](uint32_t i) { return ToKey(in.values[i], problem.ordering); },
+                             left, Min(arguments.run, tile.winners - pair - left));
   const uint32_t before = tile.first - pair;
   if (const uint32_t warp = thread / gpu::kLanes; warp < 2) {
     const uint32_t split = runs.SplitInWarp(before + (warp * tile.count));
@@ -199,19 +199,19 @@ void MergeRunsKernel(Arguments arguments) {
   gpu::SyncBlock();
   for (uint32_t i = thread; i < tile.count; i += kMergeThreads) {
     const uint32_t source = shared.sources[i];
-    out.values[i] = static_cast<Bits>(FromKeys<Bits>(shared.keys[source], problem.flip));
+    out.values[i] = static_cast<Bits>(FromKeys<Bits>(shared.keys[source], problem.ordering));
     out.indices[i] = shared.indices[source];
   }
 }
 
 }  // namespace
 
-Status LaunchMergeSort(const Problem& problem, MergeSort sort, gpu::Stream stream) {
+Status LaunchMergeSort(const Problem& problem, Sorting sort, gpu::Stream stream) {
   // The side that a pass writes when so many merges follow it.
   const auto side = [&](int merges) {
     if (merges % 2 == 1) return sort.spare;
     if (merges == 0 || sort.count == problem.k) return kInResults;
-    return sort.spare + MergeSort::SideBytes(sort.count);
+    return sort.spare + Sorting::SideBytes(sort.count);
   };
   const uint32_t runs = CeilDiv(sort.count, kRun);
   int merges = static_cast<int>(std::bit_width(runs - 1));

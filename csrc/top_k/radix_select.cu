@@ -9,6 +9,7 @@
 #include "select/row.h"
 #include "top_k/launchers.h"
 #include "top_k/maxima.h"
+#include "top_k/results.h"
 
 namespace halfops::top_k {
 namespace {
@@ -69,15 +70,15 @@ struct Part {
 
   // Calls `visit(bit, key)` for this thread's places in a tile; `bit` is 0 for an empty one.
   template <typename Visit>
-  HALFOPS_DEVICE void ForEachKey(uint32_t tile, uint32_t flip, Visit visit) const {
+  HALFOPS_DEVICE void ForEachKey(uint32_t tile, Ordering ordering, Visit visit) const {
     const uint32_t place = tile + Marks<1>::First(0);
-    const uint32_t present = window.Present(place);
+    const uint32_t present = window.Present<kWordKeys>(place);
     Piece<Bits> pieces[kWordKeys / kPiece];
     window.Load<Source::kGlobal>(keys, place, true, pieces);
 #pragma unroll
     for (int p = 0; p < kWordKeys / kPiece; ++p) {
 #pragma unroll
-      for (uint32_t& word : pieces[p].word) word = ToKeys<Bits>(word, flip);
+      for (uint32_t& word : pieces[p].word) word = ToKeys<Bits>(word, ordering);
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
         visit(present & (1U << ((p * kPiece) + i)), uint32_t{pieces[p][i]});
@@ -91,12 +92,6 @@ HALFOPS_DEVICE bool IsTopDigit(int digit_shift) {
   return digit_shift == (8 * sizeof(Bits)) - 8;
 }
 
-// The sum over this and all earlier threads. `slots` must not be written before another barrier.
-HALFOPS_DEVICE uint32_t InclusiveBlockSum(uint32_t x, uint32_t* slots) {
-  const uint32_t through = InclusiveLaneSum(x);
-  return WarpPrefix(gpu::Shuffle(through, gpu::kLanes - 1), kWarps, slots).before + through;
-}
-
 template <typename Bits>
 HALFOPS_KERNEL(kThreads, 4)
 void CountDigitsKernel(Arguments arguments) {
@@ -108,14 +103,15 @@ void CountDigitsKernel(Arguments arguments) {
   bins[gpu::ThreadIndex()] = 0;
   gpu::SyncBlock();
   for (uint32_t tile = part.first; tile < part.last; tile += kTile) {
-    part.ForEachKey(tile, arguments.problem.flip, [&](uint32_t bit, uint32_t key) {
+    part.ForEachKey(tile, arguments.problem.ordering, [&](uint32_t bit, uint32_t key) {
       const uint32_t digit = (key ^ found) >> shift;
       if (bit != 0 && digit < kBins) gpu::AtomicAdd(bins + digit, 1);
     });
   }
   gpu::SyncBlock();
   const int digit = kBins - 1 - gpu::ThreadIndex();
-  state.histogram[(part.part * kBins) + digit] = InclusiveBlockSum(bins[digit], bins + kBins);
+  state.histogram[(part.part * kBins) + digit] =
+      InclusiveBlockSum(bins[digit], kWarps, bins + kBins);
 }
 
 constexpr int kPickThreads = 1024;
@@ -175,8 +171,8 @@ void PickDigitKernel(Arguments arguments) {
     counts = {above + (top ? 0 : state.counts[thread].above), bin[0] - above};
   }
   if (arguments.digit_shift == 0) {
-    counts = {InclusiveBlockSum(counts.above, shared.scans[0]) - counts.above,
-              InclusiveBlockSum(counts.equal, shared.scans[1]) - counts.equal};
+    counts = {InclusiveBlockSum(counts.above, kWarps, shared.scans[0]) - counts.above,
+              InclusiveBlockSum(counts.equal, kWarps, shared.scans[1]) - counts.equal};
   }
   if (thread < parts) state.counts[thread] = counts;
 }
@@ -195,23 +191,34 @@ void ListWinnersKernel(Arguments arguments) {
   const State::Threshold threshold = *state.threshold;
   const Counts before = state.counts[part.part];
   uint32_t ties = threshold.ties - Min(threshold.ties, before.equal);
-  uint32_t* out = arguments.problem.Scratch<uint32_t>(part.row, arguments.select.winners) +
-                  before.above + (threshold.ties - ties);
+  uint32_t done = before.above + (threshold.ties - ties);
+  auto* winners = arguments.problem.Scratch<uint32_t>(part.row, arguments.select.winners);
+  const Results<Bits> results = ResultsOf<Bits>(arguments.problem, part.row);
+  const bool is_final = arguments.select.level == 0 && !arguments.problem.sorted;
+  if (is_final) {
+    FillShare<Bits>(arguments.problem, part.row, part.window.end - part.window.begin, part.part,
+                    arguments.select.parts);
+  }
 
   for (uint32_t tile = part.first; tile < part.last; tile += kTile) {
     Marks<1> marks = {};
-    part.ForEachKey(tile, arguments.problem.flip, [&](uint32_t bit, uint32_t key) {
+    part.ForEachKey(tile, arguments.problem.ordering, [&](uint32_t bit, uint32_t key) {
       if (key > threshold.key) marks.above[0] |= bit;
       if (key == threshold.key) marks.equal[0] |= bit;
     });
     const Counts marked =
-        Compact(marks, static_cast<int>(ties), kWarps, shared.scan, shared.places);
+        Compact(marks, static_cast<int>(ties), kWarps, shared.scan, Window{}, shared.places);
     gpu::SyncBlock();
     const uint32_t tied = Min(ties, marked.equal);
     for (uint32_t i = gpu::ThreadIndex(); i < marked.above + tied; i += kThreads) {
-      out[i] = part.window.Position(tile + shared.places[i]);
+      const uint32_t position = part.window.Position(tile + shared.places[i]);
+      if (is_final) {
+        Write(part.keys, position, results, done + i);
+      } else {
+        winners[done + i] = position;
+      }
     }
-    out += marked.above + tied;
+    done += marked.above + tied;
     ties -= tied;
   }
 }

@@ -24,11 +24,11 @@ struct Arguments {
 
 template <typename Bits, int kKept>
 HALFOPS_DEVICE void Absorb(Ranked<Bits> (&best)[kKept], const Row<Bits>& row, uint32_t at,
-                           Piece<Bits> piece, uint32_t flip) {
+                           Piece<Bits> piece, Ordering ordering) {
   Ranked<Bits> ranked[kPiece];
 #pragma unroll
   for (int w = 0; w < Piece<Bits>::kWords; ++w) {
-    const uint32_t keys = ToKeys<Bits>(piece.word[w], flip);
+    const uint32_t keys = ToKeys<Bits>(piece.word[w], ordering);
     if constexpr (kIsHalf<Bits>) {  // Rank(), for two at once.
       const uint32_t positions = ~((at * 0x10001U) + 0x10000U) - (w * 0x20002U);
       ranked[2 * w] = gpu::PermuteBytes(positions, keys, 0x5410);
@@ -104,7 +104,7 @@ void ShortRowsKernel(Arguments arguments) {
     row.template Load<Source::kGlobal>(at, pieces);
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (at[i] < row.end) Absorb(best, row, at[i], pieces[i], problem.flip);
+      if (at[i] < row.end) Absorb(best, row, at[i], pieces[i], problem.ordering);
     }
   }
   auto* staged = static_cast<Ranked<Bits>*>(gpu::SharedMemory());
@@ -124,7 +124,7 @@ void ShortRowsKernel(Arguments arguments) {
   int32_t* indices = problem.indices + (first_row * k);
   for (int i = gpu::ThreadIndex(); i < rows * k; i += gpu::ThreadCount()) {
     const Ranked<Bits> ranked = staged[i];
-    values[i] = ranked == 0 ? problem.filler : ValueOf<Bits>(ranked, problem.flip);
+    values[i] = ranked == 0 ? problem.filler : ValueOf<Bits>(ranked, problem.ordering);
     indices[i] = static_cast<int32_t>(ranked == 0 ? problem.n : PositionOf<Bits>(ranked));
   }
 }

@@ -1,5 +1,6 @@
 """Makes a JAX primitive that lowers to our custom calls on a GPU and to plain XLA elsewhere."""
 
+import contextvars
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,6 +13,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_halfops._core import extension, sharding
 from jax_halfops._core.explicit import ExplicitAxes, Rule
+
+# Whether one of our forms is being lowered. `accelerate` leaves JAX's primitives alone in those.
+in_our_form = contextvars.ContextVar("in_our_form", default=False)
 
 
 class Site(NamedTuple):
@@ -123,7 +127,11 @@ def define(
             can = native and wish != "xla" and _has_kernels(op, site)
             can = can and (native_on_auto_axes or not site.is_divided)
             form = native if native and can else xla
-        return mlir.lower_fun(functools.partial(form, **params), multiple_results)(ctx, *x)
+        outside = in_our_form.set(True)
+        try:
+            return mlir.lower_fun(functools.partial(form, **params), multiple_results)(ctx, *x)
+        finally:
+            in_our_form.reset(outside)
 
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(functools.partial(explicit.abstract_eval, abstract_eval))

@@ -81,7 +81,7 @@ class Split(NamedTuple):
         )(*operands)
 
 
-def _partitions(spec: jax.P) -> tuple[Any, ...]:
+def partitions(spec: jax.P) -> tuple[Any, ...]:
     """JAX 0.10.0 lacks the attribute, and later ones refuse to iterate an unreduced spec."""
     return tuple(getattr(spec, "partitions", spec))
 
@@ -89,7 +89,7 @@ def _partitions(spec: jax.P) -> tuple[Any, ...]:
 def is_sharded(*avals: Any) -> bool:
     """Whether some Explicit axis appears in these types."""
     specs = (aval.sharding.spec for aval in avals)
-    return any(any(_partitions(spec)) or spec.unreduced or spec.reduced for spec in specs)
+    return any(any(partitions(spec)) or spec.unreduced or spec.reduced for spec in specs)
 
 
 def split(labels: Labels, *avals: Any) -> Split:
@@ -101,7 +101,7 @@ def split(labels: Labels, *avals: Any) -> Split:
     wishes = collections.Counter(
         (label, entry if isinstance(entry, tuple) else (entry,))
         for aval, dimensions in zip(avals, labels.operands, strict=True)
-        for label, entry in zip(dimensions, _partitions(aval.sharding.spec), strict=True)
+        for label, entry in zip(dimensions, partitions(aval.sharding.spec), strict=True)
         if entry and label is not None
     )
     kept = {label for dimensions in labels.results for label in dimensions}

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_halfops._core import arguments, sharding
 from jax_halfops._core.arguments import Implementation
+from jax_halfops._top_k import native
 from jax_halfops._top_k.primitive import top_k_p
 
 _OP = "top_k"
@@ -22,6 +23,7 @@ def top_k(
     axis: int = -1,
     is_stable: bool = True,
     largest: bool = True,
+    sorted: bool = True,
     lengths: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -36,6 +38,7 @@ def top_k(
       axis: the axis to select along.
       is_stable: False permits any order among ties.
       largest: False selects the smallest elements, smallest first.
+      sorted: False gives the same elements in any order, which equal inputs repeat.
       lengths: integers that broadcast to the operand's shape without `axis`, clamped to `[0, n]`.
         Each row's elements from its length on are hidden. Slots left over hold the dtype's worst
         value and index `n`, and carry no gradient.
@@ -53,13 +56,15 @@ def top_k(
     axis = arguments.integer(_OP, "axis", axis)
     arguments.flag(_OP, "is_stable", is_stable)  # Stability is free, so we always give it.
     largest = arguments.flag(_OP, "largest", largest)
-    implementation = arguments.implementation(_OP, implementation, operand.dtype)
+    unserved = [] if native.takes(operand.dtype) else [operand.dtype]
+    implementation = arguments.implementation(_OP, implementation, *unserved)
+    options = k, axis, largest, arguments.flag(_OP, "sorted", sorted), implementation
     narrowed = arguments.narrowed_on_host(lengths)
     if isinstance(narrowed, np.integer):  # Left on the host, it goes straight to every device.
         with arguments.sending_scalars():
-            return _top_k(operand, narrowed, k, axis, largest, implementation)
+            return _top_k(operand, narrowed, *options)
     lengths = None if narrowed is None else arguments.array(_OP, "lengths", narrowed)
-    return _top_k(operand, lengths, k, axis, largest, implementation)
+    return _top_k(operand, lengths, *options)
 
 
 def _check(operand: jax.Array, k: int, axis: int) -> None:
@@ -109,20 +114,20 @@ def _row_lengths(lengths: jax.Array, rows: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(arguments.as_int32(lengths), rows)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6), inline=True)
 def _top_k(
     operand: jax.Array,
     lengths: jax.Array | None,
     k: int,
     axis: int,
     largest: bool,
+    is_sorted: bool,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
     _check(operand, k, axis)
     operands = [jnp.moveaxis(operand, axis, -1)]
     if lengths is not None:
         operands.append(_row_lengths(lengths, operands[0].shape[:-1]))
-    values, indices = top_k_p.bind(
-        *sharding.vary_alike(*operands), k=k, largest=largest, implementation=implementation
-    )
+    params = {"k": k, "largest": largest, "is_sorted": is_sorted, "implementation": implementation}
+    values, indices = top_k_p.bind(*sharding.vary_alike(*operands), **params)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

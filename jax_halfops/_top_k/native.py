@@ -34,18 +34,29 @@ def scratch_bytes(count: int, n: int, k: int, dtype: np.dtype) -> int:
     return (n * dtype.itemsize // 5 + lists + 256) // 16 * 16
 
 
-def _call(x: jax.Array, *lengths: jax.Array, site: Site, k: int, largest: bool) -> list[jax.Array]:
+def takes(dtype: np.dtype) -> bool:
+    """Elements of a byte or less are widened on the way."""
+    return dtype.itemsize <= 4
+
+
+def _call(x: jax.Array, *lengths: jax.Array, site: Site, k: int, **flags: bool) -> list[jax.Array]:
     scratch = scratch_bytes(estimate(math.prod(x.shape[:-1])), x.shape[-1], k, x.dtype)
     results = [(k, x.dtype), (k, np.int32), (scratch, np.uint8)]
     operands = [x, *(each[..., None] for each in lengths)]
-    return [*rows.call("jax_halfops_top_k_v1", results, *operands, site=site, largest=largest)[:2]]
+    return [*rows.call("jax_halfops_top_k_v2", results, *operands, site=site, **flags)[:2]]
 
 
-def top_k(x: jax.Array, *lengths: jax.Array, site: Site, k: int, largest: bool) -> list[jax.Array]:
-    n, select = x.shape[-1], functools.partial(_call, site=site, largest=largest)
+def top_k(
+    x: jax.Array, *lengths: jax.Array, site: Site, k: int, largest: bool, is_sorted: bool
+) -> list[jax.Array]:
+    if x.dtype.itemsize == 1:
+        keys = xla.short_keys(x)
+        _, indices = top_k(keys, *lengths, site=site, k=k, largest=largest, is_sorted=is_sorted)
+        return xla.results_at(indices, x, *lengths, largest=largest)
+    n, select = x.shape[-1], functools.partial(_call, site=site, largest=largest, sorted=is_sorted)
     # For much of one very long row, XLA's radix sort makes fewer passes than our merges do.
     is_sort = x.size == n and not lengths and n > _SORTED_WHOLE and k > n // 3
-    if site.is_free and site.devices == 1 and is_sort:
+    if site.is_free and site.devices == 1 and is_sort and x.dtype.itemsize == 4:
         return xla.by_sorting(x, k=k, largest=largest)
     # XLA divides the call by rows, so a row that it may have sharded is cut into more of them.
     is_long = n // site.devices >= max(_SHORTEST_PART, _ELEMENTS_PER_CANDIDATE * k)

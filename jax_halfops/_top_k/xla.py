@@ -33,6 +33,12 @@ def _keys(x: jax.Array) -> jax.Array:
     return _total_order(lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}")))
 
 
+def short_keys(x: jax.Array) -> jax.Array:
+    """int16 in the order of elements of a byte or less. Such floats fill half of a float32."""
+    keys = _keys(_widened(x))
+    return (keys >> 16 if keys.dtype == jnp.int32 else keys).astype(jnp.int16)
+
+
 def _worst(dtype: np.dtype, largest: bool) -> Any:
     if dtype.kind == "b":
         return not largest
@@ -68,19 +74,32 @@ def gather(x: jax.Array, indices: jax.Array, *, mode: str) -> jax.Array:
     return taken if taken.dtype == x.dtype else taken.astype(x.dtype)  # A weak type stays weak.
 
 
-def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+def take(x: jax.Array, indices: jax.Array) -> jax.Array:
     """XLA takes from a sharded row by adding zeros, so floats go as bits: -0 must stay -0."""
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return _take(x.view(f"uint{8 * x.dtype.itemsize}"), indices).view(x.dtype)
+        return take(x.view(f"uint{8 * x.dtype.itemsize}"), indices).view(x.dtype)
     return gather(x, indices, mode="promise_in_bounds")
+
+
+def results_at(
+    indices: jax.Array, operand: jax.Array, lengths: jax.Array | None = None, *, largest: bool
+) -> list[jax.Array]:
+    """The values and indices, where an index from its row's length on marks a slot left over."""
+    wide, n = _widened(operand), operand.shape[-1]
+    if lengths is None:
+        return [take(wide, indices).astype(operand.dtype), indices]
+    shown = indices < jnp.minimum(lengths, n)[..., None]
+    worst = wide.dtype.type(_worst(operand.dtype, largest))
+    values = jnp.where(shown, take(wide, jnp.minimum(indices, n - 1)), worst)
+    return [values.astype(operand.dtype), jnp.where(shown, indices, n)]
 
 
 def top_k(
     operand: jax.Array, lengths: jax.Array | None = None, *, k: int, largest: bool, **_: Any
 ) -> list[jax.Array]:
     """Selects along the last axis; `lengths` has one int32 for each row."""
-    wide = _widened(operand)
-    keys = _keys(wide) if largest else ~_keys(wide)
+    keys = _keys(_widened(operand))
+    keys = keys if largest else ~keys
     if lengths is not None:
         # Hidden elements come last even among the worst keys, since their indices are higher.
         positions = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
@@ -90,19 +109,16 @@ def top_k(
         cpu=lambda keys: lax.top_k(_as_float32(keys), k)[1],
         default=lambda keys: lax.top_k(keys, k)[1],
     )
-    values = _take(wide, indices)
-    if lengths is not None:
-        shown = indices < lengths[..., None]
-        values = jnp.where(shown, values, wide.dtype.type(_worst(operand.dtype, largest)))
-        indices = jnp.where(shown, indices, operand.shape[-1])
-    return [values.astype(operand.dtype), indices]
+    return results_at(indices, operand, lengths, largest=largest)
 
 
 def by_sorting(operand: jax.Array, *, k: int, largest: bool) -> list[jax.Array]:
-    """Sorts whole rows of floats, on the unsigned keys for which XLA has a radix sort."""
-    signed = _keys(operand).dtype
-    flip = signed.type(jnp.iinfo(signed).max if largest else jnp.iinfo(signed).min)
-    keys = (_keys(operand) ^ flip).view(f"u{signed}")
-    positions = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
+    """Sorts whole rows of 32-bit numbers, on the unsigned keys for which XLA has a radix sort."""
+    flip = np.uint32(0 if operand.dtype == jnp.uint32 else 2**31)
+    flip = ~flip if largest else flip
+    positions = lax.broadcasted_iota(jnp.int32, operand.shape, operand.ndim - 1)
+    keys = _keys(operand).view(jnp.uint32) ^ flip
     keys, indices = (x[..., :k] for x in lax.sort((keys, positions), is_stable=True))
-    return [_total_order(keys.view(signed) ^ flip).view(operand.dtype), indices]
+    bits = (keys ^ flip).view(jnp.int32)
+    values = _total_order(bits) if operand.dtype == jnp.float32 else bits
+    return [values.view(operand.dtype), indices]

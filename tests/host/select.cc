@@ -27,19 +27,26 @@ void SelectKernel(Arguments<Bits> a) {
   auto& shared = *static_cast<Shared<Bits>*>(gpu::SharedMemory());
   const Row<Bits> row = InputRow<Bits>(a.view, a.view.rows - 1);
   const uint32_t count = Min(a.results.size, row.end - row.begin);
-  SelectBest<1, Source::kGlobal>(row, Window::Of(row, nullptr, 0, 0), count, a.view.flip,
-                                 shared.slots, a.places);
+  SelectByBits<1, Source::kGlobal>(row, Window::Of(row, nullptr, 0, 0), count, a.view.ordering,
+                                   shared.slots, a.places);
   gpu::SyncBlock();
   SortAndWrite(a.view, row, a.places, count, 0, shared.sorted, a.results);
 }
 
 ffi::Error Select(gpu::Stream stream, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> values,
                   ffi::ResultBufferR1<ffi::S32> indices, ffi::ResultBufferR1<ffi::U32> places,
-                  uint32_t flip, uint32_t filler) {
+                  bool largest, uint32_t filler) {
   const auto n = static_cast<uint32_t>(x.dimensions()[1]);
   const auto k = static_cast<uint32_t>(values->element_count());
   const auto bytes = static_cast<int>(ffi::ByteWidth(x.element_type()));
-  const Rows view = {x.untyped_data(), nullptr, x.dimensions()[0], n, bytes, flip, filler};
+  const Rows view = {x.untyped_data(),
+                     nullptr,
+                     x.dimensions()[0],
+                     n,
+                     bytes,
+                     Ordering::Of(bytes, true, true, largest),
+                     filler,
+                     true};
   const uint32_t threads = std::max(CeilDiv(n + kPiece, kWordKeys), CeilDiv(2 * k, 8));
   return ToError("select", WithBits(view, [&]<typename Bits>(Bits) {
                    const Results<Bits> results = {static_cast<Bits*>(values->untyped_data()),
@@ -62,7 +69,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(halfops_select, halfops::select::Select,
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::BufferR1<xla::ffi::S32>>()
                                   .Ret<xla::ffi::BufferR1<xla::ffi::U32>>()
-                                  .Attr<uint32_t>("flip")
+                                  .Attr<bool>("largest")
                                   .Attr<uint32_t>("filler"));
 
 extern "C" int64_t halfops_quotient(int64_t x, int64_t value, int bits) {

@@ -17,8 +17,7 @@ def select(host):
     def run(x, k, largest=True):
         """The sorted values and indices of the last row, and the list that they came from."""
         types = [jax.ShapeDtypeStruct((k,), dtype) for dtype in (x.dtype, np.int32, np.uint32)]
-        flip = 0 if largest else 1 << 31 | 1 << 8 * x.itemsize - 1
-        return jax.ffi.ffi_call("select", types)(x, flip=np.uint32(flip), filler=np.uint32(0))
+        return jax.ffi.ffi_call("select", types)(x, largest=largest, filler=np.uint32(0))
 
     return run
 

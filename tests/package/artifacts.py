@@ -60,6 +60,17 @@ def _check_top_k(results, *operands):
     top_k_oracle.assert_same(results[2], top_k_oracle.expected(operands[3][:1], 5000))
 
 
+def _unsorted(x, integers):
+    top_k = functools.partial(ho.top_k, sorted=False, implementation="native")
+    return top_k(x, 100, lengths=9000), top_k(integers.view(np.int32), 4100, largest=False)
+
+
+def _check_unsorted(results, x, integers):
+    wanted = top_k_oracle.expected(integers.view(np.int32), 4100, largest=False)
+    top_k_oracle.assert_same_elements(results[0], top_k_oracle.expected(x, 100, lengths=9000))
+    top_k_oracle.assert_same_elements(results[1], wanted)
+
+
 def _gelu(x, bias, gate):
     return ho.fast_gelu(x, bias, gate=gate, implementation="native")
 
@@ -164,6 +175,9 @@ _SCALED = {"alpha": 0.5, "beta": -2.0}
 ARTIFACTS = {
     "jax_halfops_top_k_v1": Artifact(
         _top_k, [(f"b, {n}", dtype) for n, _, dtype, _ in _SELECTIONS], _check_top_k
+    ),
+    "jax_halfops_top_k_v2": Artifact(
+        _unsorted, [("b, 50257", BF16), ("b, 140001", F32)], _check_unsorted
     ),
     "jax_halfops_gelu_v1": Artifact(_gelu, _ACTIVATIONS, _check_gelu),
     "jax_halfops_gelu_backward_v1": Artifact(

@@ -18,7 +18,7 @@ from top_k import oracle
 import jax_halfops as ho
 from jax_halfops._core import extension, primitive
 
-CALL = "custom_call @jax_halfops_top_k_v1"
+CALL = "custom_call @jax_halfops_top_k_v2"
 X = np.random.default_rng(0).standard_normal((4, 300)).astype(np.float16)
 UNSTABLE = {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
 
@@ -184,7 +184,7 @@ def test_a_sharded_batch_stays_on_its_devices(kind):
     x = jax.device_put(X, NamedSharding(mesh, P("x")))
     call = jax.shard_map(best_five, mesh=mesh, out_specs=P("x")) if kind == "manual" else best_five
     compiled = jax.jit(call).lower(x).compile()
-    assert "jax_halfops_top_k_v1" in compiled.as_text()
+    assert "jax_halfops_top_k_v2" in compiled.as_text()
     assert "all-gather" not in compiled.as_text()
     oracle.assert_same(compiled(x), oracle.expected(X, 5))
 

@@ -96,10 +96,10 @@ def test_the_switches_are_independent():
 
     ho.accelerate_top_k()
     ho.accelerate_top_k(False)
-    assert reached() == {"ragged_dot_v1", "top_k_v1"}
+    assert reached() == {"ragged_dot_v1", "top_k_v2"}
     ho.accelerate_top_k()
     ho.accelerate(False)
-    assert reached() == {"top_k_v1"}
+    assert reached() == {"top_k_v2"}
     ho.accelerate_top_k(False)
     assert not reached()
 

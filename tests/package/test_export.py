@@ -111,7 +111,7 @@ def test_products_are_ours_where_no_size_can_be_zero(constraints):
 
 @needs_kernels
 def test_jax_refuses_our_calls_without_the_checks():
-    with pytest.raises(ValueError, match="jax_halfops_top_k_v1"):
+    with pytest.raises(ValueError, match="jax_halfops_top_k_v2"):
         export("top_k", "native", platforms=[extension.PLATFORM])
 
 

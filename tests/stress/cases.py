@@ -56,8 +56,10 @@ def pick(rng, *options):
     return options[rng.integers(len(options))]
 
 
-def top_k(rows, n, k, dtype, largest=True, hidden=False, axis=-1):
+def top_k(rows, n, k, dtype, largest=True, hidden=False, is_sorted=True, axis=-1):
     options = {"largest": largest, "axis": axis}
+    call = functools.partial(ho.top_k, k=k, sorted=is_sorted, implementation="native", **options)
+    unsorted = functools.partial(top_k_oracle.assert_same_elements, axis=axis)
 
     @functools.cache
     def families(seed):
@@ -71,10 +73,10 @@ def top_k(rows, n, k, dtype, largest=True, hidden=False, axis=-1):
         return np.moveaxis(x, 1, axis), lengths
 
     return Case(
-        f"top_k({rows=}, {n=}, {k=}, {dtype}, {largest=}, {hidden=}, {axis=})",
-        lambda x, lengths: ho.top_k(x, k, lengths=lengths, implementation="native", **options),
+        f"top_k({rows=}, {n=}, {k=}, {dtype}, {largest=}, {hidden=}, {is_sorted=}, {axis=})",
+        lambda x, lengths: call(x, lengths=lengths),
         draw,
-        lambda results, x, lengths: top_k_oracle.assert_same(
+        lambda results, x, lengths: (top_k_oracle.assert_same if is_sorted else unsorted)(
             results, top_k_oracle.expected(x, k, lengths=lengths, **options)
         ),
     )
@@ -266,6 +268,8 @@ def listed():
             rows = (2, 9)[(i + j) % 2] if n < 60_000 else 1
             cases.append(top_k(rows, n, k, dtype, largest=i % 3 > 0, hidden=i % 5 == j))
     cases += [top_k(2, 300_001, 10, dtype) for dtype in (BF16, F32)]  # Larger than the L2 cache.
+    for n, k in [(3000, 100), (40001, 70), (140_001, 4100)]:
+        cases += [top_k(2, n, k, dtype, hidden=True, is_sorted=False) for dtype in (BF16, F32)]
     variants = itertools.product(
         DTYPES, [("x",), ("x", "gate"), ("x", "bias"), ("x", "bias", "gate")], [True, False]
     )
@@ -315,9 +319,9 @@ def _size(rng, most):
 def _random_top_k(rng):
     n = _size(rng, pick(rng, 5000, 300_000))
     k = pick(rng, _size(rng, n), _size(rng, n), n + 1 - _size(rng, n))
-    flags = [bool(rng.random() < chance) for chance in (0.5, 0.3)]
-    rows = _size(rng, 200_000 // n + 1)
-    return top_k(rows, n, k, pick(rng, *DTYPES), *flags, axis=pick(rng, 0, -1, -1, -1, -1))
+    flags = [bool(rng.random() < chance) for chance in (0.5, 0.3, 0.7)]
+    rows, dtype = _size(rng, 200_000 // n + 1), pick(rng, *DTYPES * 2, *top_k_oracle.INTEGERS)
+    return top_k(rows, n, k, dtype, *flags, axis=pick(rng, 0, -1, -1, -1, -1))
 
 
 def _random_gelu(rng):

@@ -4,6 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 
 DTYPES = ("bfloat16", "float16", "float32")
+INTEGERS = ("int16", "uint16", "int32", "uint32")
+
+
+def _extremes(dtype):
+    return (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
 
 
 def expected(x, k, *, axis=-1, largest=True, lengths=None):
@@ -25,7 +30,7 @@ def expected(x, k, *, axis=-1, largest=True, lengths=None):
     hidden = np.take_along_axis(score, indices, -1) == np.inf
     values = np.take_along_axis(x, indices, -1)
     if lengths is not None:
-        values[hidden] = -np.inf if largest else np.inf
+        values[hidden] = _extremes(x.dtype)[not largest]
     indices = np.where(hidden, n, indices).astype(np.int32)
     return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
 
@@ -39,8 +44,25 @@ def assert_same(actual, wanted, label=""):
     np.testing.assert_array_equal(values.view(bits), wanted[0].view(bits), label, strict=True)
 
 
+def assert_same_elements(actual, wanted, label="", axis=-1):
+    """In any order, but with the slots left over still last."""
+    pairs = [[np.moveaxis(np.asarray(x), axis, -1) for x in pair] for pair in (actual, wanted)]
+    by_index = [
+        [np.take_along_axis(x, np.argsort(pair[1], kind="stable"), -1) for x in pair]
+        for pair in pairs
+    ]
+    assert_same(*by_index, label)
+    is_repeated = pairs[1][1][..., 1:] == pairs[1][1][..., :-1]
+    np.testing.assert_array_equal(pairs[0][1][..., 1:] == pairs[0][1][..., :-1], is_repeated)
+
+
 def hard_rows(n, k, dtype, seed=0):
-    """One row of each family, by name."""
+    """One row of each family, by name. Integers get the bits of floats, and of their extremes."""
+    if jnp.dtype(dtype).kind in "iu":
+        rows = hard_rows(n, k, f"float{8 * jnp.dtype(dtype).itemsize}", seed)
+        low, high = _extremes(jnp.dtype(dtype))
+        ends = np.random.default_rng(seed).choice([low, low + 1, 0, high - 1, high], n)
+        return {"extremes": ends.astype(dtype)} | {name: x.view(dtype) for name, x in rows.items()}
     rng = np.random.default_rng(seed)
     normal = rng.standard_normal(n)
     info = jnp.finfo(dtype)

@@ -52,6 +52,13 @@ def test_nested_vmap_with_lengths_mapped_or_not(top_k):
     assert_same(unmapped, expected(X, 3))
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, jax.vmap])
+def test_unsorted_values_get_their_own_gradients(top_k, wrap):
+    x = np.random.default_rng(0).standard_normal((3, 3000), np.float32)
+    squares = wrap(lambda x: top_k(x, 100, sorted=False)[0] ** 2)
+    np.testing.assert_array_equal(jax.grad(lambda x: squares(x).sum())(x), 2 * x * picked(x, 100))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 @pytest.mark.parametrize("lengths", [None, LENGTHS[:, None]])
 def test_gradients_reach_only_the_winners(top_k, wrap, lengths):
@@ -146,7 +153,7 @@ def test_the_default_exports_a_batch_that_may_be_empty(accelerated):
         exported = export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("s, 20"), np.float32))
     finally:
         ho.accelerate_top_k(False)
-    assert targets(exported.mlir_module()) == ["jax_halfops_top_k_v1"]
+    assert targets(exported.mlir_module()) == ["jax_halfops_top_k_v2"]
     assert_same(exported.call(X[0]), expected(X[0, :-1], 3))
 
 
@@ -155,5 +162,5 @@ def test_the_default_exports_a_batch_that_may_be_empty(accelerated):
 def test_a_nested_vmap_lowers_to_one_custom_call(implementation):
     call = jax.vmap(jax.vmap(lambda x: ho.top_k(x, 3, implementation=implementation)), 1)
     text = lowered(call, jnp.float16(X))
-    assert targets(text) == ["jax_halfops_top_k_v1"] * (implementation != "xla")
+    assert targets(text) == ["jax_halfops_top_k_v2"] * (implementation != "xla")
     assert "while" not in text

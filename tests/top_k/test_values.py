@@ -1,5 +1,6 @@
 """What top_k returns, and what it refuses."""
 
+import functools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lowering import lowered
+from lowering import lowered, targets
 
 import jax_halfops as ho
 from jax_halfops._top_k.native import scratch_bytes
@@ -117,13 +118,35 @@ def test_lengths_beyond_int32_clamp(implementation, length):
 
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "bool", "float8_e4m3fn"])
-def test_other_dtypes_go_through_xla(dtype, largest):
+def test_other_dtypes_match_a_stable_sort(implementation, dtype, largest):
+    top_k = functools.partial(ho.top_k, largest=largest, implementation=implementation)
     x = np.random.default_rng(0).integers(-100, 100, (3, 50)).astype(jnp.dtype(dtype))
-    assert_same(ho.top_k(x, 7, largest=largest), expected(x, 7, largest=largest))
-    values, indices = ho.top_k(x, 2, largest=largest, lengths=1)
+    assert_same(top_k(x, 7), expected(x, 7, largest=largest))
+    values, indices = top_k(x, 2, lengths=1)
     assert indices.tolist() == [[0, 50]] * 3
     worst = np.asarray(values[0, 1], np.float64)
     assert worst <= x.astype(np.float64).min() if largest else worst >= x.astype(np.float64).max()
+
+
+NARROW = list(filter(re.compile(r"u?int[248]$|float[48]_|bool_").match, dir(jnp)))
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.native
+def test_every_narrow_number_is_ordered_by_the_kernels_as_by_xla(dtype):
+    dtype = jnp.dtype(getattr(jnp, dtype))
+    count = 2 if dtype.kind == "b" else 2 ** jax.dtypes.itemsize_bits(dtype)
+    x = (np.random.default_rng(0).permutation(256) % count).astype(np.uint8).view(dtype)
+
+    def call(x, implementation):
+        return [ho.top_k(x, 256, largest=flag, implementation=implementation) for flag in (1, 0)]
+
+    text = lowered(lambda x: call(x, None), x)
+    assert targets(text)
+    assert not re.search(r"hlo\.(sort|top_k)", text)
+    both = jax.jit(lambda x: (call(x, "native"), call(x, "xla")))(x)
+    for ours, theirs in zip(*both, strict=True):
+        assert_same(ours, list(map(np.asarray, theirs)))
 
 
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "int2", "uint2", "float4_e2m1fn"])
@@ -146,10 +169,12 @@ def test_sub_byte_dtypes_match_a_stable_sort(dtype):
     "dtype", list(filter(re.compile(r"(u?int[24]$|float[46]_)").match, dir(jnp)))
 )
 def test_xla_never_sorts_or_gathers_a_sub_byte_array(dtype):
+    top_k = functools.partial(ho.top_k, k=3, implementation="xla")
+
     def call(x):
         if "float" in dtype:
-            return jax.vjp(lambda x: ho.top_k(x, 3)[0], x)[1](x[:, :3]), ho.top_k(x, 3)
-        return ho.top_k(x, 3)
+            return jax.vjp(lambda x: top_k(x)[0], x)[1](x[:, :3]), top_k(x)
+        return top_k(x)
 
     text = lowered(call, jax.ShapeDtypeStruct((2, 50), getattr(jnp, dtype)), platform="cuda")
     lines = re.findall(r"^.*(?:top_?k\b|hlo\.sort|hlo\.gather|^ *}\) :).*$", text, re.MULTILINE)
@@ -167,6 +192,8 @@ def test_minus_nan_is_the_smallest(implementation):
 def test_float64_keeps_its_precision():
     with jax.enable_x64():
         assert ho.top_k(np.array([1, 1 + 1e-12, -0.0, 0.0]), 3)[1].tolist() == [1, 0, 3]
+        with pytest.raises(TypeError, match=r"^top_k: .*not float64"):
+            ho.top_k(np.ones(3), 1, implementation="native")
 
 
 def test_arguments_as_people_write_them(implementation):
@@ -210,7 +237,7 @@ X = np.ones((8, 512), jnp.bfloat16)
         (1.0, 1, {}, ValueError, "scalar"),
         ([1.0, 2.0], 1, {}, TypeError, "jnp.asarray"),
         (np.ones(3, np.complex64), 1, {}, TypeError, "no order"),
-        (np.ones(3, np.int32), 1, {"implementation": "native"}, TypeError, "not int32"),
+        (X, 1, {"sorted": "no"}, TypeError, "sorted must be True or False"),
     ],
 )
 def test_bad_input_is_refused_by_name(x, k, options, error, message):

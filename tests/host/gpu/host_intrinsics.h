@@ -52,7 +52,10 @@ inline uint32_t LaneSum(uint32_t x, host::Site site = {}) {
   const auto all = host::Gather(x, site);
   return std::accumulate(all.begin(), all.end(), uint32_t{0});
 }
-inline int LaneMax(int x, host::Site site = {}) { return std::ranges::max(host::Gather(x, site)); }
+template <typename T>
+T LaneMax(T x, host::Site site = {}) {
+  return std::ranges::max(host::Gather(x, site));
+}
 
 template <typename T>
 T Shuffle(T x, int lane, host::Site site = {}) {
@@ -92,6 +95,11 @@ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector, hos
     result |= ((byte < 4 ? low : high) >> (byte % 4 * 8) & 0xff) << (8 * i);
   }
   return result;
+}
+
+template <typename T>
+T Lesser(T a, T b, T greater) {
+  return a - greater + b;
 }
 
 inline uint32_t MaxU16x2(uint32_t a, uint32_t b) {

@@ -1,0 +1,112 @@
+// How a block, or a team of them, goes through a row. The thresholds come from sweeps on an H100.
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
+
+#include "gpu/types.h"
+#include "gpu/vendor.h"
+#include "top_k/launchers.h"
+
+namespace halfops::top_k {
+namespace {
+
+// The most keys that a block selects from on any level.
+uint32_t MostKeys(const Problem& problem, const Pyramid& pyramid) {
+  return std::max(pyramid.Count(pyramid.top, pyramid.span), problem.k << pyramid.shift);
+}
+
+// The pyramid with the fewest levels that a block can descend, and then the fewest warps of keys.
+Pyramid BlockPyramid(const Problem& problem) {
+  const uint32_t span = problem.Span();
+  const auto cost = [&](const Pyramid& x) {
+    const auto warps = [](uint32_t keys) { return CeilDiv(keys, gpu::kLanes * kPiece); };
+    return std::tuple(x.top, warps(MostKeys(problem, x)),
+                      warps(x.Count(x.top, span)) + (x.top * warps(problem.k << x.shift)));
+  };
+  Pyramid best(span, 0, 0);
+  for (int shift = Pyramid::kMinShift;
+       shift <= Pyramid::kMaxShift && problem.k << shift <= kBlockKeys; ++shift) {
+    Pyramid pyramid(span, shift, 1);
+    while (pyramid.Count(pyramid.top, span) > kBlockKeys) pyramid = {span, shift, pyramid.top + 1};
+    if (best.top == 0 || cost(pyramid) < cost(best)) best = pyramid;
+  }
+  return best;
+}
+
+// Enough to hold `keys`, and to sort k.
+int BlockThreads(const Problem& problem, uint32_t keys, int each) {
+  const uint32_t sorting = CeilDiv(std::bit_ceil(problem.k), kSortedPerThread);
+  return static_cast<int>(RoundUp(std::max(CeilDiv(keys, each), sorting), gpu::kLanes));
+}
+
+// A block that holds the whole row.
+Descent Direct(const Problem& problem, uint32_t held, bool brief) {
+  // Two words to a thread share each round's overhead, and let one block sort while another loads.
+  const bool pays = problem.element_bytes == 2 ? !brief : problem.sorted && held > kBlockKeys / 2;
+  const bool shrinks = BlockThreads(problem, held, kWordKeys) > BlockThreads(problem, 1, 1);
+  const int keys = pays && shrinks ? 2 * kWordKeys : kWordKeys;
+  return {{problem.Span(), 0, 0}, 0, BlockThreads(problem, held, keys), keys};
+}
+
+// Few keys to a thread take few steps in sequence, but every warp repeats each step's overhead.
+int KeysPerThread(const Problem& problem, const gpu::Device& device, const Pyramid& pyramid) {
+  const bool half = problem.element_bytes == 2;
+  const uint32_t keys = MostKeys(problem, pyramid);
+  if (pyramid.top > 1 || keys > kBlockKeys / (half ? 4 : 2)) return kWordKeys;
+  const bool is_bound_by_work =
+      half && problem.rows > device.multiprocessors && problem.n <= 128 * problem.k;
+  return keys > kBlockKeys / 8 || is_bound_by_work ? 2 * kPiece : kPiece;
+}
+
+// Blocks that stream their own row save a launch and the trip to scratch, unless they are too few
+// to keep memory busy.
+Descent StreamingIfFaster(const Problem& problem, const gpu::Device& device, Descent plain,
+                          int largest_team) {
+  const int64_t row_bytes = int64_t{plain.pyramid.span + kOverhang} * problem.element_bytes;
+  Descent descent = plain;
+  descent.team = 1;
+  // The largest clusters fit only about half of the multiprocessors.
+  while (plain.keys == kPiece && descent.team < largest_team && row_bytes > descent.team << 14 &&
+         problem.rows * descent.team * (descent.team < 4 ? 2 : 4) <= device.multiprocessors) {
+    descent.team *= 2;
+  }
+  const int64_t blocks = problem.rows * descent.team;
+  const auto bytes = static_cast<uint64_t>(row_bytes / descent.team);
+  const bool is_alone = blocks <= device.multiprocessors;
+
+  // More threads keep fewer rows in flight, so that the winning groups are still in the L2 cache;
+  // fewer leave room for other blocks to stream while this one selects.
+  const uint64_t streamers = std::min<uint64_t>(is_alone && descent.team <= 2 ? 512 : 256,
+                                                std::bit_floor(bytes / (is_alone ? 128 : 256)));
+  descent.threads = std::max(plain.threads, static_cast<int>(streamers));
+
+  const bool keeps_up = bytes <= (65 << 10) || 9 * blocks >= int64_t{4} * device.multiprocessors;
+  const bool has_thin_wave = !is_alone && descent.threads > kMaxThreads / 2 &&
+                             2 * blocks < int64_t{3} * device.multiprocessors;
+  const bool fits = plain.pyramid.top == 1 && DescentSharedBytes(problem, descent) <=
+                                                  static_cast<size_t>(device.shared_bytes);
+  return fits && keeps_up && !has_thin_wave ? descent : plain;
+}
+
+}  // namespace
+
+Descent PlanDescent(const Problem& problem, const gpu::Device& device, int largest_team) {
+  const uint32_t overhang = problem.sorted ? kOverhang : 0;
+  const uint32_t held = std::max(problem.Span(), overhang + 1) - overhang;
+  // Such a problem is over so soon that latency counts, not instructions.
+  const bool brief =
+      held <= kBlockKeys / 2 && problem.rows * held <= int64_t{device.multiprocessors} * kBlockKeys;
+  // Maxima cost a second selection, which must pay for itself in the keys that it saves.
+  const uint32_t worthwhile =
+      std::max(brief || problem.element_bytes == 4 ? 4096U : 2048U, (brief ? 64 : 16) * problem.k);
+  if (held <= std::min(kBlockKeys, worthwhile)) return Direct(problem, held, brief);
+
+  const Pyramid pyramid = BlockPyramid(problem);
+  const int keys = KeysPerThread(problem, device, pyramid);
+  const Descent plain = {pyramid, 0, BlockThreads(problem, MostKeys(problem, pyramid), keys), keys};
+  return StreamingIfFaster(problem, device, plain, largest_team);
+}
+
+}  // namespace halfops::top_k

@@ -1,0 +1,184 @@
+"""accelerate reaches lax.sort, the approximate selections and top_k of other dtypes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from lowering import lowered, needs_kernels, targets
+from top_k import oracle
+
+import jax_halfops as ho
+from jax_halfops._top_k import stock
+
+X = np.random.default_rng(0).standard_normal((4, 300)).astype(np.float32)
+LARGE = jax.ShapeDtypeStruct((16384, 1024), jnp.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def _accelerated():
+    ho.accelerate()
+    yield
+    ho.accelerate(False)
+
+
+@pytest.fixture
+def _any_size(monkeypatch):
+    for rule in ("_sort_is_faster", "_selection_is_faster"):
+        monkeypatch.setattr(stock, rule, lambda *_: True)
+
+
+def assert_like_stock(call, *operands):
+    assert targets(lowered(call, *operands))
+    ours = jax.jit(call)(*operands)
+    ho.accelerate(False)
+    theirs = jax.jit(call)(*operands)
+    for x, y in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        np.testing.assert_array_equal(*(np.asarray(each).ravel().view(np.uint8) for each in (x, y)))
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+@pytest.mark.parametrize(
+    ("row", "order"),
+    [
+        ([0, -0.0, np.nan, -np.nan, 1, -np.inf, 1], [5, 0, 1, 4, 6, 2, 3]),
+        ([np.inf, 1, np.inf], [1, 0, 2]),
+    ],
+)
+def test_zeros_are_equal_and_nans_are_last(row, order, dtype):
+    x = np.array(row).astype(jnp.dtype(dtype))
+    assert targets(lowered(jnp.argsort, x))
+    oracle.assert_same((jnp.sort(x), jnp.argsort(x)), (x[order], np.int32(order)))
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("dtype", [*oracle.DTYPES, *oracle.INTEGERS])
+@pytest.mark.parametrize(("n", "axis"), [(37, 0), (1030, 1), (17001, 1)])
+def test_hard_rows_and_their_payloads_sort_as_in_stock_jax(dtype, n, axis):
+    keys = np.moveaxis(np.stack(list(oracle.hard_rows(n, n // 3, dtype).values())), 1, axis)
+    payload = np.random.default_rng(0).standard_normal(keys.shape, np.float32)
+
+    def call(keys, payload):
+        counts = [lax.broadcasted_iota(jnp.int32, keys.shape, i) for i in (0, 1)]
+        payloads = payload.astype(jnp.bfloat16), payload > 0, lax.complex(payload, -payload)
+        return lax.sort((keys, *payloads, *counts), axis)
+
+    assert_like_stock(call, keys, payload)
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "bool", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_every_narrow_key_sorts_as_in_stock_jax(dtype):
+    x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, (2, 2000), np.uint8)
+    assert_like_stock(jnp.argsort, x.view(jnp.dtype(dtype)))
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jnp.sort(x, descending=True),
+        lambda x: jnp.argsort(x.round(), axis=0, descending=True),
+        lambda x: jnp.median(x, 1),
+        lambda x: jnp.quantile(x, jnp.array([0.1, 0.7]), 1, method="lower"),
+        jax.vmap(jnp.argsort, 1),
+        jax.grad(lambda x: (jnp.sort(x.round(1) + (x - lax.stop_gradient(x))) * X).sum()),
+        lambda x: lax.map(jnp.sort, x),
+    ],
+    ids=["sort", "argsort", "median", "quantile", "vmap", "grad", "loop"],
+)
+def test_jaxs_own_library_gets_the_same_bits(call):
+    assert_like_stock(call, X)
+
+
+@needs_kernels
+@pytest.mark.parametrize("call", [jnp.argsort, jax.vmap(jnp.argsort)], ids=["plain", "vmap"])
+def test_argsort_gathers_no_indices(call):
+    text = lowered(call, LARGE)
+    assert targets(text)
+    assert not any("xi32>" in x.split("->")[-1] for x in text.splitlines() if "hlo.gather" in x)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("call", [lax.approx_max_k, lax.approx_min_k])
+def test_approximate_selections_are_exact(call, dtype):
+    x = np.stack(list(oracle.hard_rows(1100, 8, dtype).values())).T
+    select = functools.partial(call, k=8, reduction_dimension=0)
+    assert targets(lowered(select, x))
+    oracle.assert_same(select(x), oracle.expected(x, 8, axis=0, largest=call is lax.approx_max_k))
+    assert_like_stock(jax.grad(lambda x: call(x, 8)[0].sum()), X)
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "float8_e4m3fn"])
+def test_top_k_takes_other_dtypes(dtype):
+    x = (abs(X) * 20).astype(jnp.dtype(dtype))
+    assert targets(lowered(lambda x: lax.top_k(x, 9), x))
+    oracle.assert_same(lax.top_k(x, 9), oracle.expected(x, 9))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: lax.sort((x, -x), num_keys=2),
+        lambda x: jnp.argsort(x.astype(jnp.complex64)),
+        lambda x: lax.sort((x, x.astype(jnp.int4))),
+        lambda x: jnp.argsort(x[:1, :8]),
+        lambda x: jnp.argsort(x[:, :0]),
+        lambda x: lax.approx_max_k(x, 8, aggregate_to_topk=False),
+        lambda x: ho.top_k(x, 8, implementation="xla"),
+        lambda x: ho.filter_logits(x, top_p=0.9, implementation="xla"),
+    ],
+    ids=["two keys", "complex", "int4", "tiny", "empty", "not aggregated", "our top_k", "our sort"],
+)
+def test_other_calls_get_the_stock_program(call):
+    ours = lowered(call, LARGE)
+    ho.accelerate(False)
+    assert ours == lowered(call, LARGE)
+    assert not targets(ours)
+
+
+@needs_kernels
+def test_our_xla_form_is_left_alone_beside_an_equal_call_that_is_not():
+    def call(x):
+        return lax.top_k(x, 8), ho.top_k(x, 8, implementation="xla"), lax.top_k(-x, 8)
+
+    assert len(targets(lowered(call, X.astype(np.int32)))) == 2
+
+
+@needs_kernels
+def test_accelerate_top_k_takes_none_of_them():
+    ho.accelerate(False)
+    ho.accelerate_top_k()
+    text = lowered(lambda x: (jnp.argsort(x), lax.approx_max_k(x, 8)), LARGE)
+    ho.accelerate_top_k(False)
+    assert not targets(text)
+
+
+@pytest.mark.usefixtures("host", "_any_size")
+@pytest.mark.parametrize("kind", ["manual", "explicit", "auto"])
+@pytest.mark.parametrize(
+    "call", [lambda x: (jnp.sort(x), jnp.argsort(x)), lambda x: tuple(lax.approx_min_k(x, 300))]
+)
+def test_a_sharded_batch_stays_on_its_devices(kind, call):
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto if kind == "auto" else AxisType.Explicit,))
+    x = jax.device_put(X, NamedSharding(mesh, P("x")))
+    call = jax.shard_map(call, mesh=mesh, out_specs=P("x")) if kind == "manual" else call
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(call).lower(x).compile()
+    assert ("jax_halfops_top_k" in compiled.as_text()) == (kind != "auto")
+    assert kind == "auto" or "all-" not in compiled.as_text()
+    oracle.assert_same(compiled(x), oracle.expected(X, 300, largest=False))
