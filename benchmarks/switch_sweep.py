@@ -68,7 +68,12 @@ def _points(seed: int, count: int) -> list[Point]:
     def point(i: int) -> Point:
         size = max(between(2**10, _MOST_ELEMENTS), between(2**10, _MOST_ELEMENTS))
         n = size if rng.random() < 0.1 else between(2, size)
-        return Point(calls[i % len(calls)], DTYPES[i % len(DTYPES)], size // n, n, between(1, n))
+        call, dtype = calls[i % len(calls)], DTYPES[i % len(DTYPES)]
+        if call == "approx_max_k" and not jnp.issubdtype(dtype, jnp.floating):
+            call = "top_k"
+        if call in SORTS and dtype.startswith("float8"):
+            dtype = "int16"
+        return Point(call, dtype, size // n, n, between(1, n))
 
     return list(map(point, range(count)))
 

@@ -90,7 +90,10 @@ def _is_whole_bytes(dtype: Any) -> bool:
 
 def sort(ctx: Any, *operands: ir.Value, dimension: int, num_keys: int, **_: Any) -> Replacement:
     keys, n = ctx.avals_in[0], ctx.avals_in[0].shape[dimension]
+    is_float = jnp.issubdtype(keys.dtype, jnp.floating)
     if not all(_is_whole_bytes(x.dtype) for x in ctx.avals_in):
+        return None
+    if is_float and keys.dtype.itemsize == 1:  # XLA puts the NaN of only some of these last.
         return None
     are_indices = [
         aval.dtype in (jnp.int32, jnp.uint32, jnp.int64, jnp.uint64) and _counts_along(x, dimension)
@@ -105,9 +108,8 @@ def sort(ctx: Any, *operands: ir.Value, dimension: int, num_keys: int, **_: Any)
 
     def ours(*operands: jax.Array) -> list[jax.Array]:
         rows = [jnp.moveaxis(x, dimension, -1) for x in operands]
-        keys, is_float = rows[0], jnp.issubdtype(rows[0].dtype, jnp.floating)
+        keys = rows[0]
         if is_float:  # To `lax.sort`, -0 equals +0 and every NaN is last.
-            keys = keys.astype(jnp.bfloat16) if keys.dtype.itemsize == 1 else keys
             keys = jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
         values, order = api.top_k(keys, n, largest=False)
         results = [

@@ -76,7 +76,7 @@ def test_hard_rows_and_their_payloads_sort_as_in_stock_jax(dtype, n, axis):
 
 @pytest.mark.native
 @pytest.mark.usefixtures("_any_size")
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "bool", "float8_e4m3fn", "float8_e5m2fnuz"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "bool"])
 def test_every_narrow_key_sorts_as_in_stock_jax(dtype):
     x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, (2, 2000), np.uint8)
     assert_like_stock(jnp.argsort, x.view(jnp.dtype(dtype)))
@@ -136,13 +136,14 @@ def test_top_k_takes_other_dtypes(dtype):
         lambda x: lax.sort((x, -x), num_keys=2),
         lambda x: jnp.argsort(x.astype(jnp.complex64)),
         lambda x: lax.sort((x, x.astype(jnp.int4))),
+        lambda x: jnp.argsort(x.astype(jnp.float8_e5m2fnuz)),
         lambda x: jnp.argsort(x[:1, :8]),
         lambda x: jnp.argsort(x[:, :0]),
         lambda x: lax.approx_max_k(x, 8, aggregate_to_topk=False),
         lambda x: ho.top_k(x, 8, implementation="xla"),
         lambda x: ho.filter_logits(x, top_p=0.9, implementation="xla"),
     ],
-    ids=["two keys", "complex", "int4", "tiny", "empty", "not aggregated", "our top_k", "our sort"],
+    ids=["2 keys", "complex", "int4", "fp8", "tiny", "empty", "unaggregated", "top_k", "filter"],
 )
 def test_other_calls_get_the_stock_program(call):
     ours = lowered(call, LARGE)

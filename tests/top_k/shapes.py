@@ -40,7 +40,7 @@ BOUNDARIES = [
     ("float32", 1, (16400, 2048, "block"), (16401, 2048, "two words")),
     ("bfloat16", 1, (4112, 20, "block"), (4113, 20, "one piece")),
     ("bfloat16", 1, (6416, 100, "block"), (6417, 100, "one piece")),
-    ("bfloat16", 1, (133000, 50, "one piece"), (134000, 50, "maxima, one piece")),
+    ("bfloat16", 1, (33264, 1024, "two pieces"), (33265, 1024, "maxima, two pieces")),
     ("bfloat16", 4, (32768, 512, "one piece"), (32769, 512, "two pieces")),
     ("bfloat16", 4, (65536, 1024, "two pieces"), (65537, 1024, "bits")),
     ("float32", 4, (131072, 2048, "two pieces"), (131073, 2048, "bits")),
