@@ -85,8 +85,9 @@ def _has_kernels(switch: str, platform: str) -> bool:
 
 def _selection(primitive: Primitive, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
     is_float_top_k = primitive is top_k_p and ctx.avals_in[0].dtype in arguments.NATIVE_DTYPES
-    is_on = "accelerate" in _on or (_on and is_float_top_k)
-    ours = is_on and not in_our_form.get() and _SELECTIONS[primitive](ctx, *operands, **params)
+    choose = _SELECTIONS[primitive] if "accelerate" in _on else None
+    choose = selection.any_top_k if is_float_top_k and "accelerate_top_k" in _on else choose
+    ours = choose and not in_our_form.get() and choose(ctx, *operands, **params)
     if ours and _has_kernels(min(_on), platform):
         return mlir.lower_fun(ours)(ctx, *operands)
     # A platform that nobody has a rule for gets JAX's general one.

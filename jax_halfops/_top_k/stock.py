@@ -58,9 +58,14 @@ def _sort_is_faster(keys: Any, axis: int, are_indices: list[bool]) -> bool:
     return (is_float_argsort or len(are_indices) > 1) and _size(keys) >= max(2 * n, 2**17)
 
 
+def any_top_k(ctx: Any, *_: ir.Value, k: Any, axis: int, **__: Any) -> Replacement:
+    ours = functools.partial(api.top_k, k=k, axis=axis)
+    return ours if _is_served(ctx.avals_in[0], k, axis) else None
+
+
 def top_k(ctx: Any, *_: ir.Value, k: Any, axis: int, **__: Any) -> Replacement:
-    x, ours = ctx.avals_in[0], functools.partial(api.top_k, k=k, axis=axis)
-    return ours if _is_served(x, k, axis) and _selection_is_faster(x, k, axis) else None
+    ours = any_top_k(ctx, k=k, axis=axis)
+    return ours if ours and _selection_is_faster(ctx.avals_in[0], k, axis) else None
 
 
 def approx_top_k(ctx: Any, *_: ir.Value, k: Any, is_max_k: bool, **params: Any) -> Replacement:

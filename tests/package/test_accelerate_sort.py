@@ -161,6 +161,16 @@ def test_our_xla_form_is_left_alone_beside_an_equal_call_that_is_not():
 
 
 @needs_kernels
+def test_only_accelerate_top_k_takes_most_of_one_long_row():
+    x = jax.ShapeDtypeStruct((2**20,), jnp.float32)
+    assert not targets(lowered(lambda x: lax.top_k(x, 2**19), x))
+    ho.accelerate_top_k()
+    text = lowered(lambda x: lax.top_k(x, 2**19), x)
+    ho.accelerate_top_k(False)
+    assert targets(text)
+
+
+@needs_kernels
 def test_accelerate_top_k_takes_none_of_them():
     ho.accelerate(False)
     ho.accelerate_top_k()
