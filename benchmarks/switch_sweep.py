@@ -33,7 +33,8 @@ SORTS = {
     "sort_key_val": lax.sort_key_val,
     "sort_payloads": lambda x, y: lax.sort((x, y, -y)),
 }
-DTYPES = ("bfloat16", "float32", "int32", "float16", "uint32", "int8", "float8_e4m3fn")
+FLOATS = ("bfloat16", "float16", "float32")
+DTYPES = (*FLOATS, "int32", "uint32", "int8", "float8_e4m3fn")
 _MOST_ELEMENTS = 2**24
 
 
@@ -69,7 +70,7 @@ def _points(seed: int, count: int) -> list[Point]:
         size = max(between(2**10, _MOST_ELEMENTS), between(2**10, _MOST_ELEMENTS))
         n = size if rng.random() < 0.1 else between(2, size)
         call, dtype = calls[i % len(calls)], DTYPES[i % len(DTYPES)]
-        if call == "approx_max_k" and not jnp.issubdtype(dtype, jnp.floating):
+        if call == "approx_max_k" and dtype not in FLOATS:
             call = "top_k"
         if call in SORTS and dtype.startswith("float8"):
             dtype = "int16"
@@ -86,14 +87,15 @@ def _numbers(dtype: str) -> np.ndarray:
     return rng.standard_normal(_MOST_ELEMENTS, np.float32).astype(dtype)
 
 
-def _measure(point: Point, calls: dict[str, Compiled]) -> dict[str, float]:
+def _measure(point: Point, calls: dict[str, Compiled]) -> dict[str, float] | None:
+    """The times, or None if our result is wrong."""
     size = point.rows * point.n
     keys, payload = (_numbers(x)[:size].reshape(-1, point.n) for x in (point.dtype, "float32"))
     inputs = jax.device_put([keys, payload[::-1]])
     ours, theirs = (calls[name](*inputs) for name in ("ours", "jax"))
     # JAX's selections do not always give ties to the lower index.
-    for x, y in zip(ours[: 1 if point.call in SELECTIONS else None], theirs, strict=False):
-        assert np.array_equal(x, y), f"{point.name}: wrong result"
+    if not all(map(np.array_equal, ours[:1] if point.call in SELECTIONS else ours, theirs)):
+        return None
     sets = timing.input_sets(lambda _: jax.device_put(inputs, may_alias=False))
     return {name: round(timing.time_jax(call, sets).us, 2) for name, call in calls.items()}
 
@@ -119,15 +121,18 @@ def main() -> str | None:
         jax.clear_caches()
         ours = pool.map(Lowered.compile, map(Point.lowered, points))
     print(record.environment(), "times in microseconds")
-    results = []
+    results, wrong = [], []
     for point, is_taken, *compiled in zip(points, taken, ours, theirs, strict=True):
         us = _measure(point, dict(zip(("ours", "jax"), compiled, strict=True)))
+        if us is None:
+            wrong.append(point.name)
+            continue
         results.append({"case": point.name, "taken": is_taken, "us": us})
         print(f"{point.name:<48}", "taken" if is_taken else "left ", us, flush=True)
         if arguments.output:
             record.save(arguments.output, results, seed=arguments.seed)
     print(switch_table(results))
-    return None
+    return f"wrong results: {', '.join(wrong)}" if wrong else None
 
 
 if __name__ == "__main__":
