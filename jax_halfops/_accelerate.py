@@ -68,8 +68,7 @@ def _switch(name: str, enabled: bool) -> None:
     for platform in filter(None, {extension.PLATFORM, *extension.GPU_PLATFORMS}):
         for primitive in _SELECTIONS if name == "accelerate" else [top_k_p]:
             rule = functools.partial(_selection, primitive, platform)
-            # The rule depends on more than JAX's cache compares: see `in_our_form`, and `sort`.
-            mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+            mlir.register_lowering(primitive, rule, platform=platform)
         if name == "accelerate" and platform != "rocm":
             rule = functools.partial(_ragged_dot, platform)
             mlir.register_lowering(ragged.primitive(), rule, platform=platform)
@@ -87,7 +86,7 @@ def _selection(primitive: Primitive, platform: str, ctx: Any, *operands: Any, **
     is_float_top_k = primitive is top_k_p and ctx.avals_in[0].dtype in arguments.NATIVE_DTYPES
     choose = _SELECTIONS[primitive] if "accelerate" in _on else None
     choose = selection.any_top_k if is_float_top_k and "accelerate_top_k" in _on else choose
-    ours = choose and not in_our_form.get() and choose(ctx, *operands, **params)
+    ours = choose and not in_our_form.get() and choose(ctx, **params)
     if ours and _has_kernels(min(_on), platform):
         return mlir.lower_fun(ours)(ctx, *operands)
     # A platform that nobody has a rule for gets JAX's general one.

@@ -37,7 +37,7 @@ HALFOPS_DEVICE int CodeOf(float x) {
 
 template <typename T>
 HALFOPS_DEVICE float ValueOf(int code) {
-  return code < 0 ? -FromBits<T>(-code) : FromBits<T>(code);
+  return code < 0 ? -FromBits<T>(0U - code) : FromBits<T>(code);
 }
 
 // Codes, with both ends included.

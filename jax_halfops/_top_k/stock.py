@@ -1,18 +1,17 @@
 """JAX's own selections and sorts, as our top_k where that is faster.
 
-Each function takes the arguments of a lowering rule. It gives a function of the operands, or None
-for a call that we leave to JAX.
+Each function takes the context and parameters of a lowering rule. It gives a function of the
+operands, or None for a call that we leave to JAX.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax import lax
 
 from jax_halfops._core import arguments, sharding
 from jax_halfops._top_k import api, native, xla
@@ -49,26 +48,26 @@ def _selection_is_faster(x: Any, k: int, axis: int) -> bool:
     return pays_for_widening and k > 1 and (n <= _SHORT_ROW or k <= n // 16)
 
 
-def _sort_is_faster(keys: Any, axis: int, are_indices: list[bool]) -> bool:
+def _sort_is_faster(keys: Any, axis: int, payloads: Sequence[Any]) -> bool:
     n = keys.shape[axis]
     if n <= _SHORT_ROW:
         return n > 1 and _size(keys) >= 2**19
     # CUB takes one payload at most, and XLA packs a float's index into a key twice as wide.
-    is_float_argsort = keys.dtype in arguments.NATIVE_DTYPES and any(are_indices)
-    return (is_float_argsort or len(are_indices) > 1) and _size(keys) >= max(2 * n, 2**17)
+    is_float_argsort = keys.dtype in arguments.NATIVE_DTYPES and any(map(_may_count, payloads))
+    return (is_float_argsort or len(payloads) > 1) and _size(keys) >= max(2 * n, 2**17)
 
 
-def any_top_k(ctx: Any, *_: ir.Value, k: Any, axis: int, **__: Any) -> Replacement:
+def any_top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
     ours = functools.partial(api.top_k, k=k, axis=axis)
     return ours if _is_served(ctx.avals_in[0], k, axis) else None
 
 
-def top_k(ctx: Any, *_: ir.Value, k: Any, axis: int, **__: Any) -> Replacement:
+def top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
     ours = any_top_k(ctx, k=k, axis=axis)
     return ours if ours and _selection_is_faster(ctx.avals_in[0], k, axis) else None
 
 
-def approx_top_k(ctx: Any, *_: ir.Value, k: Any, is_max_k: bool, **params: Any) -> Replacement:
+def approx_top_k(ctx: Any, *, k: Any, is_max_k: bool, **params: Any) -> Replacement:
     axis = params["reduction_dimension"]
     ours = params["aggregate_to_topk"] and top_k(ctx, k=k, axis=axis)
     if not (ours and _stays_on_its_devices(ctx, axis)):
@@ -76,15 +75,17 @@ def approx_top_k(ctx: Any, *_: ir.Value, k: Any, is_max_k: bool, **params: Any) 
     return functools.partial(ours, largest=is_max_k)
 
 
-def _counts_along(x: ir.Value, axis: int) -> bool:
-    """Whether this operand is each element's index, as in `argsort`. `vmap` broadcasts that."""
-    maker = getattr(x.owner, "opview", x.owner)
-    if isinstance(maker, stablehlo.BroadcastInDimOp):
-        axes, source = list(maker.broadcast_dimensions), maker.operand
-        if axis not in axes or ir.RankedTensorType(source.type).shape[axes.index(axis)] == 1:
-            return False
-        return _counts_along(source, axes.index(axis))
-    return isinstance(maker, stablehlo.IotaOp) and maker.iota_dimension.value == axis
+def _may_count(x: Any) -> bool:
+    return x.dtype in (jnp.int32, jnp.int64)
+
+
+def _reordered(x: jax.Array, order: jax.Array, axis: int) -> jax.Array:
+    taken = jnp.moveaxis(xla.take(jnp.moveaxis(x, axis, -1), order), -1, axis)
+    if not _may_count(x):
+        return taken
+    # The payload of `argsort` is its own positions. XLA can tell, and then gathers nothing.
+    counts = (x == lax.broadcasted_iota(x.dtype, x.shape, axis)).all(axis, keepdims=True)
+    return jnp.where(counts, jnp.moveaxis(order, -1, axis).astype(x.dtype), taken)
 
 
 def _is_whole_bytes(dtype: Any) -> bool:
@@ -93,35 +94,26 @@ def _is_whole_bytes(dtype: Any) -> bool:
     return dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= 8
 
 
-def sort(ctx: Any, *operands: ir.Value, dimension: int, num_keys: int, **_: Any) -> Replacement:
+def sort(ctx: Any, *, dimension: int, num_keys: int, **_: Any) -> Replacement:
     keys, n = ctx.avals_in[0], ctx.avals_in[0].shape[dimension]
     is_float = jnp.issubdtype(keys.dtype, jnp.floating)
     if not all(_is_whole_bytes(x.dtype) for x in ctx.avals_in):
         return None
     if is_float and keys.dtype.itemsize == 1:  # XLA puts the NaN of only some of these last.
         return None
-    are_indices = [
-        aval.dtype in (jnp.int32, jnp.uint32, jnp.int64, jnp.uint64) and _counts_along(x, dimension)
-        for x, aval in zip(operands, ctx.avals_in, strict=True)
-    ]
     if (
         num_keys != 1
         or not (_is_served(keys, n, dimension) and _stays_on_its_devices(ctx, dimension))
-        or not _sort_is_faster(keys, dimension, are_indices[1:])
+        or not _sort_is_faster(keys, dimension, ctx.avals_in[1:])
     ):
         return None
 
-    def ours(*operands: jax.Array) -> list[jax.Array]:
-        rows = [jnp.moveaxis(x, dimension, -1) for x in operands]
-        keys = rows[0]
+    def ours(x: jax.Array, *payloads: jax.Array) -> list[jax.Array]:
+        keys = jnp.moveaxis(x, dimension, -1)
         if is_float:  # To `lax.sort`, -0 equals +0 and every NaN is last.
             keys = jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
         values, order = api.top_k(keys, n, largest=False)
-        results = [
-            order.astype(x.dtype) if is_index else xla.take(x, order)
-            for x, is_index in zip(rows, are_indices, strict=True)
-        ]
-        results[0] = results[0] if is_float else values
-        return [jnp.moveaxis(x, -1, dimension) for x in results]
+        x = _reordered(x, order, dimension) if is_float else jnp.moveaxis(values, -1, dimension)
+        return [x, *(_reordered(each, order, dimension) for each in payloads)]
 
     return ours

@@ -13,6 +13,7 @@ from lowering import lowered, needs_kernels, targets
 from top_k import oracle
 
 import jax_halfops as ho
+from jax_halfops._core import extension
 from jax_halfops._top_k import stock
 
 X = np.random.default_rng(0).standard_normal((4, 300)).astype(np.float32)
@@ -101,14 +102,6 @@ def test_jaxs_own_library_gets_the_same_bits(call):
     assert_like_stock(call, X)
 
 
-@needs_kernels
-@pytest.mark.parametrize("call", [jnp.argsort, jax.vmap(jnp.argsort)], ids=["plain", "vmap"])
-def test_argsort_gathers_no_indices(call):
-    text = lowered(call, LARGE)
-    assert targets(text)
-    assert not any("xi32>" in x.split("->")[-1] for x in text.splitlines() if "hlo.gather" in x)
-
-
 @pytest.mark.native
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("call", [lax.approx_max_k, lax.approx_min_k])
@@ -153,11 +146,13 @@ def test_other_calls_get_the_stock_program(call):
 
 
 @needs_kernels
-def test_our_xla_form_is_left_alone_beside_an_equal_call_that_is_not():
-    def call(x):
-        return lax.top_k(x, 8), ho.top_k(x, 8, implementation="xla"), lax.top_k(-x, 8)
-
-    assert len(targets(lowered(call, X.astype(np.int32)))) == 2
+def test_a_sort_exports_for_several_platforms():
+    platforms = sorted({"cpu", extension.PLATFORM})
+    export = functools.partial(jax.export.export, disabled_checks=ho.export_checks())
+    x = np.random.default_rng(0).standard_normal((1024, 512), np.float32)
+    exported = export(jax.jit(jnp.argsort), platforms=platforms)(x)
+    assert targets(exported.mlir_module())
+    np.testing.assert_array_equal(exported.call(x), np.argsort(x, stable=True))
 
 
 @needs_kernels

@@ -6,7 +6,8 @@ from gelu import oracle as gelu_oracle
 from top_k import oracle as top_k_oracle
 
 
-def _top_k(operands, results, *, largest):
+def _top_k(operands, results, *, largest, sorted):
+    assert sorted
     wanted = top_k_oracle.expected(*operands, results[0].shape[-1], largest=largest)
     top_k_oracle.assert_same(results[:2], wanted)
 
@@ -45,4 +46,4 @@ def check(calls):
     ]
     run_all = jax.jit(lambda each: [call.run(*x) for call, x in zip(calls, each, strict=True)])
     for call, x, results in zip(calls, operands, jax.device_get(run_all(operands)), strict=True):
-        _CHECKS[call.name](x, results, **call.attributes)
+        _CHECKS[call.name.rpartition("_v")[0]](x, results, **call.attributes)

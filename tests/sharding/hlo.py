@@ -37,13 +37,13 @@ def collectives(compiled):
 
 
 class Call(NamedTuple):
-    name: str  # Without the prefix and the version.
+    name: str  # Without the prefix.
     operands: list
     results: list
     attributes: dict
 
     def run(self, *operands):
-        call = jax.ffi.ffi_call(f"jax_halfops_{self.name}_v1", self.results)
+        call = jax.ffi.ffi_call(f"jax_halfops_{self.name}", self.results)
         return call(*operands, **self.attributes)
 
 
@@ -51,7 +51,7 @@ def calls(compiled):
     """Our custom calls."""
     found = []
     for line in compiled.as_text().splitlines():
-        if match := re.search(r' = (.*?) custom-call\(.*target="jax_halfops_(\w+)_v1"', line):
+        if match := re.search(r' = (.*?) custom-call\(.*target="jax_halfops_(\w+)"', line):
             operands = re.search(r"operand_layout_constraints={(.*?})}", line)[1]
             settings = re.findall(
                 r"(\w+) = ([-+.\w]+)(?: : (\w+))?", line.split("backend_config")[1]

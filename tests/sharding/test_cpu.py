@@ -254,7 +254,7 @@ class Checks:
         np.testing.assert_array_equal(product, x)
         if self.implementation == "native" and rows == "16":
             shapes = [
-                call.operands[0].shape for call in hlo.calls(compiled) if call.name == "top_k"
+                call.operands[0].shape for call in hlo.calls(compiled) if "top_k" in call.name
             ]
             assert shapes == [(2, 64)]
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import topologies
@@ -127,3 +128,20 @@ def test_each_devices_calls_are_right_on_this_gpu(name, mode):
     calls = hlo.calls(compiled(name, mode))
     assert calls
     call_oracle.check(calls)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [jnp.argsort, jax.vmap(jnp.argsort), functools.partial(jnp.argsort, axis=0)],
+    ids=["plain", "vmap", "first axis"],
+)
+def test_an_accelerated_argsort_gathers_nothing(call):
+    one = jax.NamedSharding(jax.sharding.Mesh(four_h100s()[:1], "x"), jax.P())
+    ho.accelerate()
+    try:
+        lowered = jax.jit(call).lower(jax.ShapeDtypeStruct((2048, 1024), np.float16, sharding=one))
+    finally:
+        ho.accelerate(False)
+    program = lowered.compile()
+    assert len(hlo.calls(program)) == 1
+    assert " gather(" not in program.as_text()
