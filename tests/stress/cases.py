@@ -267,7 +267,7 @@ def listed():
         for j, dtype in enumerate([(F16, BF16)[i % 2], F32]):
             rows = (2, 9)[(i + j) % 2] if n < 60_000 else 1
             cases.append(top_k(rows, n, k, dtype, largest=i % 3 > 0, hidden=i % 5 == j))
-    cases += [top_k(2, 300_001, 10, dtype) for dtype in (BF16, F32)]  # Larger than the L2 cache.
+    cases += [top_k(1, 600_001, 999, dtype) for dtype in (BF16, F32)]  # Larger than the L2 cache.
     for n, k in [(3000, 100), (40001, 70), (140_001, 4100)]:
         cases += [top_k(2, n, k, dtype, hidden=True, is_sorted=False) for dtype in (BF16, F32)]
     variants = itertools.product(
