@@ -10,6 +10,6 @@ extern "C" [[gnu::visibility("default")]] int halfops_cheapest(int m, int n, int
   g.m = m;
   g.n = g.b.row_stride = g.d.row_stride = n;
   g.k = g.a.row_stride = k;
-  return static_cast<int>(halfops::gpu::blas::Cheapest(g, {132, 0, generation},
-                                                       {tilings, static_cast<size_t>(count)}));
+  return static_cast<int>(
+      halfops::gpu::blas::Cheapest(g, {132, 0, generation}, {tilings, static_cast<size_t>(count)}));
 }
