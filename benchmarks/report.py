@@ -76,6 +76,14 @@ def _cases(results: list[Result]) -> str:
     return _table(*columns, rows=map(row, results))
 
 
+def _launches(results: Iterable[Result]) -> str:
+    rows = (
+        [x["case"], _us(x["floor_us"] or None), _us(ours(x)), len(x["launches_us"])]
+        for x in results
+    )
+    return _table("Case", "Floor", "Ours", "Launches", rows=rows)
+
+
 def _sweeps(results: list[Result]) -> str:
     suites = collections.defaultdict(list)
     for result in results:
@@ -224,17 +232,12 @@ def _experts() -> dict[str, str]:
         yield from (_times(x["us"]["torch"] / ours(x)), _us(ours(portable)))
 
     products = (product(x) for x in plain if x["op"] == "ragged")
-    layers = (
-        [x["case"], _us(x["floor_us"] or None), _us(ours(x)), len(x["launches_us"])]
-        for x in plain
-        if x["op"] == "experts"
-    )
     columns = "Case", "Floor", "Ours", "PyTorch", "Speed-up", "Portable kernel"
     return {
         "experts_machine": _machine(report),
         "ragged": _table(*columns, rows=products),
         "ragged_variations": _variations([x for x in named.values() if x["suite"] != "portable"]),
-        "layers": _table("Case", "Floor", "Ours", "Launches", rows=layers),
+        "layers": _launches(x for x in plain if x["op"] == "experts"),
     }
 
 
@@ -271,7 +274,8 @@ def _sections() -> dict[str, str]:
         ),
         **{op: _cases(headline(op)) for op in OPS},
         "sweeps": _sweeps(results),
-        "variations": _variations(results),
+        "variations": _variations(sweeps["results"]),
+        "orders": _launches(x for x in results if x["suite"] in ("unsorted", "argsort")),
         "losses": _losses(results),
         "programs": _programs(),
         "random_products": _random_products(load("dot_sweep")["results"]),

@@ -128,7 +128,8 @@ def test_other_dtypes_match_a_stable_sort(implementation, dtype, largest):
     assert worst <= x.astype(np.float64).min() if largest else worst >= x.astype(np.float64).max()
 
 
-NARROW = list(filter(re.compile(r"u?int[248]$|float[48]_|bool_").match, dir(jnp)))
+# JAX 0.12.1 names float8_e5m3fnu, but its XLA has no such type.
+NARROW = list(filter(re.compile(r"u?int[248]$|float[48]_(?!e5m3)|bool_").match, dir(jnp)))
 
 
 @pytest.mark.parametrize("dtype", NARROW)
