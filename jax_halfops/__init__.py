@@ -3,6 +3,7 @@
 from jax_halfops._accelerate import accelerate, accelerate_top_k
 from jax_halfops._dense import dense
 from jax_halfops._dot import batched_dot
+from jax_halfops._dot_general import dot_general
 from jax_halfops._experts import Routing, combine, dispatch
 from jax_halfops._export import export_checks
 from jax_halfops._gelu import fast_gelu
@@ -18,6 +19,7 @@ __all__ = [
     "combine",
     "dense",
     "dispatch",
+    "dot_general",
     "export_checks",
     "fast_gelu",
     "filter_logits",
