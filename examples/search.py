@@ -5,8 +5,11 @@ python examples/search.py "how do I install it for an AMD card?" [FILE ...]
 
 import argparse
 import functools
+import heapq
+import itertools
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -22,11 +25,13 @@ import jax_halfops as ho
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["model.safetensors", "tokenizer.json"]
 LAYERS, HEADS, MOST_TOKENS, BATCH = 6, 12, 256, 32
+PART, BLOCK = 4096, 1 << 20  # The passages, and the characters of a file, that are held at once.
 PARAGRAPH = re.compile(r"\S.*(\n[^\S\n]*\S.*)*")
 # About as much as the model reads, up to the end of a line if possible, or else of a word.
 PIECE = re.compile(r"\S(.{,600}$|.{,600}\s|.{,600})", re.DOTALL | re.MULTILINE)
 
 Weights = dict[str, jax.Array]
+Passage = tuple[str, str]  # Its place as `file:line`, and its text.
 
 
 def locate(model: str) -> Path:
@@ -108,25 +113,56 @@ def embed(weights: Weights, tokenizer: Tokenizer, texts: list[str]) -> np.ndarra
 @functools.partial(jax.jit, static_argnames="k")
 def nearest(queries: jax.Array, index: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """For each query, the cosines and positions of the k closest rows of the index."""
-    return ho.top_k(queries @ index.T, min(k, len(index)))
+    scores = jnp.matmul(queries, index.T, preferred_element_type=jnp.float32)  # Halves would tie.
+    return ho.top_k(scores, min(k, len(index)))
 
 
-def passages(path: Path) -> list[tuple[str, str]]:
-    """The file's paragraphs, with long ones cut up, each after its place as `file:line`."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(
-            f"{path} is not UTF-8 text (it holds NULs, as UTF-16 does); save it as UTF-8"
+def blocks(path: Path) -> Iterator[str]:
+    """The file's text in blocks, then an empty one."""
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            while block := file.read(BLOCK):
+                if "\0" in block:
+                    raise UnicodeError("it holds NULs, as UTF-16 does")
+                yield block
+        except UnicodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    yield ""
+
+
+def passages(path: Path) -> Iterator[Passage]:
+    """The file's paragraphs, with long ones cut up."""
+    text, line = "", 1
+    for block in blocks(path):
+        text, start = text + block, 0
+        pieces = (
+            x for each in PARAGRAPH.finditer(text) for x in PIECE.finditer(text, *each.span())
         )
-    found, line, start = [], 1, 0
-    for paragraph in PARAGRAPH.finditer(text):
-        for piece in PIECE.finditer(text, *paragraph.span()):
+        for piece in pieces:
             line, start = line + text.count("\n", start, piece.start()), piece.start()
-            found.append((f"{path}:{line}", piece[0].rstrip()))
-    return found
+            if block and start + 1000 > len(text):  # The next block may add to this piece.
+                break
+            yield f"{path}:{line}", piece[0].rstrip()
+        else:
+            line, start = line + text.count("\n", start), len(text)
+        text = text[start:]
+
+
+def search(
+    question: str, found: Iterator[Passage], k: int, model: str
+) -> list[tuple[float, Passage]]:
+    """The k best passages after their cosines. No more than those and one part is ever held."""
+    part, best = list(itertools.islice(found, PART)), []
+    if not part:
+        raise ValueError("the files hold no text")
+    weights, tokenizer = load(model)
+    query = embed(weights, tokenizer, [question])
+    while part:
+        cosines, rows = nearest(query, embed(weights, tokenizer, [text for _, text in part]), k)
+        best += zip(cosines[0].tolist(), (part[row] for row in rows[0].tolist()), strict=True)
+        best = heapq.nlargest(k, best, key=lambda hit: hit[0])
+        part = list(itertools.islice(found, PART))
+    return best
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -139,18 +175,13 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.k < 1:
         parser.error("-k must be at least 1")
+    found = (each for path in arguments.files for each in passages(path))
     try:
-        found = [each for path in arguments.files for each in passages(path)]
-        if not found:
-            parser.error("the files hold no text")
-        weights, tokenizer = load(arguments.model)
+        hits = search(arguments.question, found, arguments.k, arguments.model)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-    vectors = embed(weights, tokenizer, [arguments.question, *(text for _, text in found)])
-    cosines, rows = nearest(vectors[:1], vectors[1:], arguments.k)
-    for cosine, row in zip(cosines[0].tolist(), rows[0].tolist(), strict=True):
-        print(f"{cosine:.2f}  {found[row][0]}\n{found[row][1]}\n")
+    for cosine, (place, text) in hits:
+        print(f"{cosine:.2f}  {place}\n{text}\n")
 
 
 if __name__ == "__main__":

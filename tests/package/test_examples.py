@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -90,6 +91,48 @@ def test_a_text_with_no_blank_line_is_searched_to_its_end(search, separator, tmp
     assert 500 < max(map(len, pieces)) <= 601
     line = words.index(pieces[-1][:5]) + 1 if separator == "\n" else 1
     assert places[-1] == f"{path}:{line}"
+
+
+@pytest.mark.parametrize("block", [1, 7, 600, 1001, 5000])
+def test_the_passages_do_not_depend_on_where_a_block_ends(search, block, tmp_path, monkeypatch):
+    rng, path = np.random.default_rng(0), tmp_path / "notes.txt"
+    kinds = ["word ", "é" * 700, "\n", "\n \n", "\n" * 1200, " " * 1200]
+    path.write_text(
+        "".join(rng.choice(kinds, 2000, p=[0.9, 0.005, 0.08, 0.01, 0.0025, 0.0025])), "utf-8"
+    )
+    whole = list(search.passages(path))
+    assert "".join("".join(x for _, x in whole).split()) == "".join(path.read_text("utf-8").split())
+    monkeypatch.setattr(search, "BLOCK", block)
+    assert list(search.passages(path)) == whole
+
+
+def test_reading_a_file_takes_memory_for_a_block_of_it(search, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "BLOCK", 10_000)
+    path = tmp_path / "long.txt"
+    path.write_text("word " * 10**6, "utf-8")
+    tracemalloc.start()
+    count = sum(1 for _ in search.passages(path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count > 8000
+    assert peak < 10**6
+
+
+def test_a_search_in_parts_finds_what_one_over_the_whole_does(search, model, monkeypatch):
+    def hits():
+        return search.search("making bread", ((str(i), x) for i, x in enumerate(TEXTS)), 3, model)
+
+    monkeypatch.setattr(search, "BATCH", 1)  # A passage's vector then depends on no other.
+    cosines, whole = zip(*hits(), strict=True)
+    monkeypatch.setattr(search, "PART", 2)
+    assert hits() == list(zip((pytest.approx(x, abs=1e-5) for x in cosines), whole, strict=True))
+
+
+def test_cosines_that_tie_in_float16_are_told_apart(search):
+    index = np.float16([[1, 2**-14], [1, 2**-13], [1, 0]])
+    cosines, rows = search.nearest(np.float16([[1, 1]]), index, 3)
+    assert rows.tolist() == [[1, 0, 2]]
+    assert cosines.tolist() == [[1 + 2**-13, 1 + 2**-14, 1]]
 
 
 @pytest.mark.parametrize(
