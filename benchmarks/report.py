@@ -201,16 +201,15 @@ def _dense_accuracy() -> str:
 
 
 def _programs() -> str:
-    rows = (
-        [
-            x["case"],
-            _us(x["us"]["ours"]),
-            _us(x["us"]["jax"]),
-            _times(x["us"]["jax"] / x["us"]["ours"]),
-        ]
-        for x in load("wall_clock")["results"]
-    )
-    return _table("Program", "With jax_halfops", "Stock JAX", "Speed-up", rows=rows)
+    def row(x: Result) -> Iterator[str]:
+        us, peaks = x["us"], x.get("peak_bytes", {})
+        yield from (x["case"], _us(us["ours"]), _us(us["jax"]), _times(us["jax"] / us["ours"]))
+        yield from [" against ".join(f"{x / 1e9:.2f}" for x in peaks.values())] * has_memory
+
+    results = load("wall_clock")["results"]
+    has_memory = any("peak_bytes" in x for x in results)
+    columns = ["Program", "With jax_halfops", "Stock JAX", "Speed-up", *["Peak GB"] * has_memory]
+    return _table(*columns, rows=map(row, results))
 
 
 def _machine(report: Any) -> str:

@@ -1,31 +1,73 @@
-"""Times the examples and tiny calls by the wall clock, with and without us, on any device."""
+"""Times whole models and tiny calls by the wall clock, with and without us, on any device."""
 
 import argparse
+import contextlib
 import functools
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from benchmarks.cases import programs
+import jax_halfops as ho
+from benchmarks.cases import models, programs
 from benchmarks.harness import record
 
 _FEWEST_RUNS = 3
+_ROOM = threading.Lock()  # The GPU's memory may not hold two whole programs at once.
 
 
-def warm_up(program: programs.Program) -> tuple[list[Callable[[], Any]], bool]:
-    """Our version and the stock one, compiled, and whether their results agree."""
-    inputs, versions = program.inputs(), (program.ours, program.stock)
-    calls, settled = [functools.partial(x, *inputs) for x in versions], program.settled(*inputs)
-    with ThreadPoolExecutor() as pool:
-        ours, stock = pool.map(lambda call: np.array(call(*settled), np.float64), versions)
-    return calls, bool(np.linalg.norm(ours - stock) <= program.tolerance * np.linalg.norm(stock))
+class Ready(NamedTuple):
+    """Our version and the stock one, compiled."""
+
+    calls: list[Callable[[], Any]]
+    agree: bool
+    peak_bytes: list[int]  # Empty unless the program is whole.
+
+
+def lower(program: programs.Program) -> tuple[tuple[Any, ...], list[Any]]:
+    """The inputs and the two versions. `accelerate` reaches all threads, so this runs in one."""
+    inputs = program.inputs()
+    if not program.is_whole:
+        return inputs, [program.ours, program.stock]
+    ho.accelerate(program.is_accelerated)
+    ours = jax.jit(program.ours).lower(*inputs)
+    ho.accelerate(False)
+    return inputs, [ours, jax.jit(program.stock).lower(*inputs)]
+
+
+def _peak_bytes(compiled: Any) -> int:
+    """XLA holds a program's operands, results and scratch for as long as it runs."""
+    x = compiled.memory_analysis()
+    held = x.argument_size_in_bytes + x.output_size_in_bytes + x.temp_size_in_bytes
+    return held - x.alias_size_in_bytes
+
+
+@jax.jit
+def _distance(ours: Any, stock: Any) -> jax.Array:
+    a, b = (
+        jnp.concatenate([x.astype(jnp.float32).ravel() for x in jax.tree.leaves(each)])
+        for each in (ours, stock)
+    )
+    return jnp.linalg.norm(a - b) / jnp.linalg.norm(b)
+
+
+def warm_up(program: programs.Program, inputs: tuple[Any, ...], versions: list[Any]) -> Ready:
+    settled = program.settled(*inputs)
+    if program.is_whole:
+        with ThreadPoolExecutor() as pool:
+            versions = list(pool.map(lambda x: x.compile(), versions))
+    with _ROOM if program.is_whole else contextlib.nullcontext():
+        distance = float(_distance(*(program.compared(x(*settled)) for x in versions)))
+    calls = [functools.partial(x, *inputs) for x in versions]
+    peaks = [_peak_bytes(x) for x in versions if program.is_whole]
+    return Ready(calls, distance <= program.tolerance, peaks)
 
 
 def median_us(calls: list[Callable[[], Any]], seconds: float) -> list[float]:
@@ -45,16 +87,18 @@ def main(argv: list[str] | None = None) -> str | None:
     parser.add_argument("--seconds", type=float, default=0.3, help="spent on timing each case")
     parser.add_argument("--output", type=Path, default=Path("wall_clock.json"))
     arguments = parser.parse_args(argv)
-    known = [*programs.examples(), programs.layer(), *programs.tiny_calls()]
+    known = [*programs.training(models.Mixture(), models.Encoder())]
+    known += [*programs.examples(), programs.layer(), *programs.tiny_calls()]
     chosen = [each for each in known if any(word in each.name for word in arguments.words or [""])]
     if not chosen:
         return "\n".join(["no case matches; the cases are:", *(each.name for each in known)])
 
     print(record.environment(), "times in microseconds", sep="\n", flush=True)
+    inputs, versions = zip(*map(lower, chosen), strict=True)
     with ThreadPoolExecutor() as pool:
-        prepared = list(pool.map(warm_up, chosen))
+        prepared = list(pool.map(warm_up, chosen, inputs, versions))
     results, wrong = [], []
-    for program, (calls, agree) in zip(chosen, prepared, strict=True):
+    for program, (calls, agree, peaks) in zip(chosen, prepared, strict=True):
         if not agree:
             wrong.append(program.name)
             continue
@@ -62,10 +106,13 @@ def main(argv: list[str] | None = None) -> str | None:
         print(
             f"{program.name:<48} ours {ours:9.1f}  jax {stock:9.1f}  ratio {ours / stock:.3f}  "
             f"bar {program.bar:g}" + " MISSED" * (ours > program.bar * stock),
+            *(f" {x / 1e9:.2f} GB" for x in peaks),
             flush=True,
         )
         us = {"ours": round(ours, 1), "jax": round(stock, 1)}
         results.append({"case": program.name, "us": us, "bar_ratio": program.bar})
+        if peaks:
+            results[-1]["peak_bytes"] = dict(zip(us, peaks, strict=True))
     record.save(arguments.output, results)
     return f"results differ from stock JAX's: {'; '.join(wrong)}" if wrong else None
 

@@ -1,4 +1,4 @@
-"""What `wall_clock` times: the examples at a working size, one layer, and tiny calls."""
+"""What `wall_clock` times: training steps, the examples, one layer, and tiny calls."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_halfops as ho
-from benchmarks.cases import stock
+from benchmarks.cases import models, stock
 from examples import experts, sampling, search
 
 TINY_CALL_ALLOWANCE = 1.2
@@ -30,6 +30,12 @@ class Program:
     bar: float = NO_SLOWER
     # For a random program: from its inputs, others on which the two versions must agree.
     settled: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs
+    # From the result, the arrays that must agree.
+    compared: Callable[[Any], Any] = lambda result: result
+    # Whether each version is compiled as one program, whose memory is then known.
+    is_whole: bool = False
+    # Whether our version is lowered under `ho.accelerate()`.
+    is_accelerated: bool = False
 
 
 def _normal(seed: int, *shape: int, scale: float = 1, mean: float = 0) -> jax.Array:
@@ -90,11 +96,6 @@ def _prompts(batch: int) -> tuple[Any, ...]:
     return _gpt2(), jax.random.key(0), prompts, {"temperature": 1.0, "top_p": 0.9}
 
 
-def _decode(example: ModuleType, *inputs: Any, steps: int) -> jax.Array:
-    """Only each row's first token: after one swap, two texts never meet again."""
-    return example.generate(*inputs, steps=steps)[:, 0]
-
-
 def _greedy(*inputs: Any) -> tuple[Any, ...]:
     return *inputs[:-1], inputs[-1] | {"temperature": 0.0}
 
@@ -121,6 +122,24 @@ def _train(example: ModuleType, state: Any, *batch: jax.Array, steps: int) -> ja
     return loss
 
 
+def training(mixture: models.Mixture, encoder: models.Encoder) -> Iterator[Program]:
+    def step(name: str, model: models.Model, ops: ModuleType, **options: Any) -> Program:
+        return Program(
+            f"train {name}",
+            functools.partial(models.inputs, model),
+            *(functools.partial(models.train_step, model, each) for each in (ops, stock)),
+            tolerance=0.05,
+            compared=models.gradients,
+            is_whole=True,
+            **options,
+        )
+
+    name = f"{mixture.experts} experts on {mixture.batch} x {mixture.tokens} tokens"
+    yield step(f"{name}, accelerate", mixture, stock, bar=1 / 5, is_accelerated=True)
+    yield step(f"{name}, our ops", mixture, ho, bar=1 / 5)
+    yield step(f"ViT-Base on {encoder.batch} x {encoder.tokens} tokens", encoder, ho)
+
+
 def examples() -> Iterator[Program]:
     twins = {example: stock.twin(example) for example in (experts, sampling, search)}
 
@@ -131,9 +150,11 @@ def examples() -> Iterator[Program]:
         yield Program(
             f"sampling, 64 tokens of GPT-2 at batch {batch}",
             functools.partial(_prompts, batch),
-            *both(sampling, _decode, steps=64),
+            *both(sampling, lambda example, *inputs: example.generate(*inputs, steps=64)),
             tolerance=0.2,  # Rounding may swap two tokens that nearly tie, in a row or two.
             settled=_greedy,
+            compared=lambda tokens: tokens[:, 0],  # After one swap, two texts never meet again.
+            is_whole=True,
         )
     yield Program(
         "search, embed 256 passages of 128 tokens",
