@@ -15,7 +15,8 @@ constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock
 constexpr auto kGenerationAttribute = hipDeviceAttributeComputeCapabilityMajor;
 constexpr auto kNoDeviceCode = hipErrorNoBinaryForGpu;
 constexpr const char* kGetDeviceCode =
-    "; reinstall with `-C cmake.define.CMAKE_HIP_ARCHITECTURES=` and this GPU's gfx name";
+    "; on an Instinct GPU, reinstall with `-C cmake.define.CMAKE_HIP_ARCHITECTURES=` and the gfx "
+    "name that `rocminfo` gives; GPUs of 32 lanes can only use implementation='xla'";
 constexpr const char* kGetDriver = "; install the driver of the ROCm that built jax_halfops";
 #else
 constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
@@ -39,7 +40,9 @@ Status Check(HALFOPS_RUNTIME(Error_t) error) {
   if (error == kNoDeviceCode || error == HALFOPS_RUNTIME(ErrorInvalidDeviceFunction)) {
     message += kGetDeviceCode;
   }
-#ifndef HALFOPS_ROCM
+#ifdef HALFOPS_ROCM
+  if (error == hipErrorInvalidImage) message += kGetDeviceCode;  // As ROCm 7 may report it.
+#else
   if (error == cudaErrorUnsupportedPtxVersion) {
     message += "; upgrade the driver, or reinstall with this GPU in CMAKE_CUDA_ARCHITECTURES";
   }
