@@ -9,7 +9,7 @@
 #include "gpu/types.h"
 
 #if defined(__HIP_DEVICE_COMPILE__) && !defined(__GFX9__)
-#error "The kernels need wavefronts of 64 lanes: set CMAKE_HIP_ARCHITECTURES to gfx90a, gfx942 or gfx950"
+#error "The kernels need 64 lanes: set CMAKE_HIP_ARCHITECTURES to gfx90a, gfx942 or gfx950"
 #endif
 
 #define HALFOPS_DEVICE __device__ __forceinline__
