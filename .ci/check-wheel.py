@@ -16,3 +16,4 @@ assert "jax_halfops/py.typed" in names
 libraries = [name for name in names if re.search(r"\.(so|a)(\.|$)", name)]
 assert [name.split(".")[0] for name in libraries] == ["jax_halfops/_kernels"], libraries
 assert extension.PLATFORM, extension.obstacle("cuda")
+assert not extension.BLAS_OBSTACLE, extension.BLAS_OBSTACLE

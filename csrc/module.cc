@@ -5,6 +5,10 @@
 #include "gpu/probe.h"
 #include "handler.h"
 
+#ifdef HALFOPS_LOADS_CUBLAS
+#include "blas/cuda_library.h"
+#endif
+
 namespace py = pybind11;
 
 PYBIND11_MODULE(_kernels, module) {
@@ -19,6 +23,9 @@ PYBIND11_MODULE(_kernels, module) {
   }
   module.attr("handlers") = handlers;
   module.def("probe", [](int ordinal) { return halfops::gpu::Probe(ordinal).message(); });
+#ifdef HALFOPS_LOADS_CUBLAS
+  module.def("load_cublas", halfops::gpu::blas::Load);
+#endif
   module.attr("platform") = halfops::gpu::kPlatform;
   module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("jaxlib_version") = HALFOPS_JAXLIB_VERSION;

@@ -14,8 +14,12 @@
 namespace halfops::gpu::blas {
 
 inline Status Create(Handle& handle) {
+  if (!why_no_library.empty()) {  // Only an exported program gets here.
+    return Status::Error("this program needs cuBLAS (" + why_no_library +
+                         "); `python -m jax_halfops` gives the cure");
+  }
   cublasHandle_t cublas = nullptr;
-  HALFOPS_RETURN_IF_ERROR(Check(cublasCreate(&cublas)));
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasCreate(&cublas)));
   handle = new Context{cublas, {}};
   return {};
 }
@@ -26,13 +30,15 @@ inline Status CallGemmEx(cublasHandle_t handle, const Gemm& g, std::span<std::by
   const cublasMath_t math = g.arithmetic == Arithmetic::kFloat16
                                 ? CUBLAS_DEFAULT_MATH
                                 : CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-  HALFOPS_RETURN_IF_ERROR(Check(cublasSetPointerMode(handle, CUBLAS_POINTER_MODE_HOST)));
-  HALFOPS_RETURN_IF_ERROR(Check(cublasSetMathMode(handle, math)));
-  HALFOPS_RETURN_IF_ERROR(Check(cublasSetStream(handle, stream)));  // This resets the workspace.
-  HALFOPS_RETURN_IF_ERROR(Check(cublasSetWorkspace(handle, workspace.data(), workspace.size())));
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasSetPointerMode(handle, CUBLAS_POINTER_MODE_HOST)));
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasSetMathMode(handle, math)));
+  HALFOPS_RETURN_IF_ERROR(
+      Check(library.cublasSetStream(handle, stream)));  // This resets the workspace.
+  HALFOPS_RETURN_IF_ERROR(
+      Check(library.cublasSetWorkspace(handle, workspace.data(), workspace.size())));
   const Scalar alpha(g.alpha, g.arithmetic);
   const Scalar zero(0, g.arithmetic);
-  return Check(cublasGemmStridedBatchedEx_64(
+  return Check(library.cublasGemmStridedBatchedEx_64(
       handle, OperationOf(g.b), OperationOf(g.a), g.n, g.m, g.k, alpha.data(),    //
       g.b.data, TypeOf(g.input), g.b.row_stride, g.b.batch_stride,                //
       g.a.data, TypeOf(g.input), g.a.row_stride, g.a.batch_stride,                //
@@ -76,7 +82,7 @@ inline Status SpreadBias(Gemm& g, Stream stream) {
 inline Status Call(Handle handle, Gemm g, std::span<std::byte> workspace, Stream stream) {
   Device device{};
   HALFOPS_RETURN_IF_ERROR(CurrentDevice(device));
-  const size_t version = cublasLtGetVersion();
+  const size_t version = library.cublasLtGetVersion();
   HALFOPS_RETURN_IF_ERROR(CheckLongVector(g, device, version));
   if (OverreadsSharedOperands(device, version)) {
     HALFOPS_RETURN_IF_ERROR(Shelter(g, g.a, g.m, g.k, workspace, stream));

@@ -8,12 +8,13 @@
 #include <string>
 
 #include "blas/blas.h"
+#include "blas/cuda_library.h"
 
 namespace halfops::gpu::blas {
 
 inline Status Check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return {};
-  return Status::Error(std::string("cuBLAS: ") + cublasGetStatusString(status));
+  return Status::Error(std::string("cuBLAS: ") + library.cublasGetStatusString(status));
 }
 
 inline cudaDataType TypeOf(DType dtype) {
@@ -38,7 +39,7 @@ template <typename T>
 T SettingOf(const Candidate& x, cublasLtMatmulAlgoConfigAttributes_t name) {
   T value = 0;
   size_t written = 0;
-  cublasLtMatmulAlgoConfigGetAttribute(&x.algo, name, &value, sizeof(T), &written);
+  library.cublasLtMatmulAlgoConfigGetAttribute(&x.algo, name, &value, sizeof(T), &written);
   return value;
 }
 

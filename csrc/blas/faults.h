@@ -1,4 +1,4 @@
-// The faults of cuBLAS 13 that can reach a product of ours, under NVIDIA's numbers.
+// The faults of cuBLAS that can reach a product of ours, under NVIDIA's numbers.
 // docs/vendor_faults.md describes each. Versions read 130802 for 13.8.2.
 #pragma once
 
@@ -70,8 +70,8 @@ inline Status MendSplits(Candidate& x, int64_t k) {
   if (SettingOf<int32_t>(x, CUBLASLT_ALGO_CONFIG_ID) != kAlgorithm66) return {};
   auto parts = SettingOf<int32_t>(x, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
   while (parts > 1 && k % parts != 0 && k / parts % kLeastStage == 0) --parts;
-  return Check(cublasLtMatmulAlgoConfigSetAttribute(&x.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
-                                                    &parts, sizeof(parts)));
+  return Check(library.cublasLtMatmulAlgoConfigSetAttribute(
+      &x.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &parts, sizeof(parts)));
 }
 
 // 6040940: whether kernels may read past a small operand that the products of a batch share.

@@ -33,16 +33,16 @@ inline constexpr size_t kMostRemembered = 4096;  // About a megabyte.
 
 template <typename T>
 Status Set(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t name, T value) {
-  return Check(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof(T)));
+  return Check(library.cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof(T)));
 }
 template <typename T>
 Status Set(cublasLtMatmulDesc_t matmul, cublasLtMatmulDescAttributes_t name, T value) {
-  return Check(
-      cublasLtMatmulDescSetAttribute(matmul, name, static_cast<const void*>(&value), sizeof(T)));
+  return Check(library.cublasLtMatmulDescSetAttribute(matmul, name,
+                                                      static_cast<const void*>(&value), sizeof(T)));
 }
 template <typename T>
 Status Set(cublasLtMatmulPreference_t wish, cublasLtMatmulPreferenceAttributes_t name, T value) {
-  return Check(cublasLtMatmulPreferenceSetAttribute(wish, name, &value, sizeof(T)));
+  return Check(library.cublasLtMatmulPreferenceSetAttribute(wish, name, &value, sizeof(T)));
 }
 
 // The largest power of two, up to 256, that divides the address of every row.
@@ -55,15 +55,17 @@ inline uint32_t AlignmentOf(const Matrices& x, DType dtype) {
 inline bool AddsC(const Gemm& g) { return g.c.data != nullptr && g.epilogue == Epilogue::kNone; }
 
 struct Descriptors {
-  cublasLtMatmulDescOpaque_t matmul;
-  cublasLtMatrixLayoutOpaque_t layouts[4];  // cuBLASLt's A, B, C and D.
+  Roomy<cublasLtMatmulDescOpaque_t> matmul;
+  Roomy<cublasLtMatrixLayoutOpaque_t> layouts[4];  // cuBLASLt's A, B, C and D.
   uint32_t alignments[4];
+
+  cublasLtMatrixLayout_t layout(int i) { return &layouts[i].opaque; }
 };
 
 inline Status Describe(const Gemm& g, Descriptors& out) {
-  cublasLtMatmulDesc_t matmul = &out.matmul;
-  HALFOPS_RETURN_IF_ERROR(
-      Check(cublasLtMatmulDescInit(matmul, TypeOf(g.arithmetic), Scalar(0, g.arithmetic).type())));
+  cublasLtMatmulDesc_t matmul = &out.matmul.opaque;
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasLtMatmulDescInit_internal(
+      matmul, sizeof(out.matmul), TypeOf(g.arithmetic), Scalar(0, g.arithmetic).type())));
   HALFOPS_RETURN_IF_ERROR(Set(matmul, CUBLASLT_MATMUL_DESC_TRANSA, OperationOf(g.b)));
   HALFOPS_RETURN_IF_ERROR(Set(matmul, CUBLASLT_MATMUL_DESC_TRANSB, OperationOf(g.a)));
   if (g.epilogue != Epilogue::kNone) {
@@ -82,10 +84,10 @@ inline Status Describe(const Gemm& g, Descriptors& out) {
                   {AddsC(g) ? g.c : g.d, g.output, g.m, g.n},
                   {g.d, g.output, g.m, g.n}};
   for (int i = 0; const auto& [x, dtype, rows, columns] : operands) {
-    cublasLtMatrixLayout_t layout = &out.layouts[i];
-    HALFOPS_RETURN_IF_ERROR(
-        Check(cublasLtMatrixLayoutInit(layout, TypeOf(dtype), x.transposed ? rows : columns,
-                                       x.transposed ? columns : rows, x.row_stride)));
+    cublasLtMatrixLayout_t layout = out.layout(i);
+    HALFOPS_RETURN_IF_ERROR(Check(library.cublasLtMatrixLayoutInit_internal(
+        layout, sizeof(out.layouts[i]), TypeOf(dtype), x.transposed ? rows : columns,
+        x.transposed ? columns : rows, x.row_stride)));
     HALFOPS_RETURN_IF_ERROR(
         Set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(g.batch)));
     HALFOPS_RETURN_IF_ERROR(
@@ -99,22 +101,23 @@ inline Status Describe(const Gemm& g, Descriptors& out) {
 inline Status FindKernel(Handle handle, const Gemm& g, const Device& device, const Bans& bans,
                          Descriptors& d, uint64_t workspace_bytes, uint32_t most_alignment,
                          cublasLtMatmulAlgo_t& kernel) {
-  cublasLtMatmulPreferenceOpaque_t wish;
-  HALFOPS_RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceInit(&wish)));
-  HALFOPS_RETURN_IF_ERROR(Set(&wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
-  HALFOPS_RETURN_IF_ERROR(Set(&wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+  Roomy<cublasLtMatmulPreferenceOpaque_t> room{};
+  cublasLtMatmulPreference_t wish = &room.opaque;
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasLtMatmulPreferenceInit_internal(wish, sizeof(room))));
+  HALFOPS_RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
+  HALFOPS_RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                               uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
   for (int i = 0;
        const auto name :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    HALFOPS_RETURN_IF_ERROR(Set(&wish, name, std::min(d.alignments[i++], most_alignment)));
+    HALFOPS_RETURN_IF_ERROR(Set(wish, name, std::min(d.alignments[i++], most_alignment)));
   }
 
   Candidate candidates[kMostCandidates];
   int found = 0;
-  HALFOPS_RETURN_IF_ERROR(Check(cublasLtMatmulAlgoGetHeuristic(
-      handle->lt(), &d.matmul, &d.layouts[0], &d.layouts[1], &d.layouts[2], &d.layouts[3], &wish,
+  HALFOPS_RETURN_IF_ERROR(Check(library.cublasLtMatmulAlgoGetHeuristic(
+      handle->lt(), &d.matmul.opaque, d.layout(0), d.layout(1), d.layout(2), d.layout(3), wish,
       kMostCandidates, candidates, &found)));
   const auto failed = [&](const Candidate& x) {
     return x.state != CUBLAS_STATUS_SUCCESS || IsBanned(x, bans);
@@ -160,10 +163,10 @@ inline Status CallLt(Handle handle, const Gemm& g, const Device& device, const B
   }
   const Scalar alpha(g.alpha, g.arithmetic);
   const Scalar beta(AddsC(g) ? g.beta : 0, g.arithmetic);
-  return Check(cublasLtMatmul(handle->lt(), &d.matmul, alpha.data(), g.b.data, &d.layouts[0],
-                              g.a.data, &d.layouts[1], beta.data(), AddsC(g) ? g.c.data : g.d.data,
-                              &d.layouts[2], g.d.data, &d.layouts[3], &known->second,
-                              workspace.data(), workspace.size(), stream));
+  return Check(library.cublasLtMatmul(
+      handle->lt(), &d.matmul.opaque, alpha.data(), g.b.data, d.layout(0), g.a.data, d.layout(1),
+      beta.data(), AddsC(g) ? g.c.data : g.d.data, d.layout(2), g.d.data, d.layout(3),
+      &known->second, workspace.data(), workspace.size(), stream));
 }
 
 }  // namespace halfops::gpu::blas

@@ -20,31 +20,34 @@ if(NOT cuda_root STREQUAL "/usr")
   set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -isystem \"${cuda_root}/include\"")
 endif()
 
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_text)
+string(REGEX MATCH "V([0-9]+\\.[0-9.]+)" nvcc_text "${nvcc_text}")
+set(nvcc_version "${CMAKE_MATCH_1}")
+if(nvcc_version VERSION_LESS 12.8 OR nvcc_version VERSION_GREATER_EQUAL 14)
+  message(FATAL_ERROR "jax_halfops needs CUDA 12.8 to 13, but ${CMAKE_CUDA_COMPILER} is "
+    "'${nvcc_version}'. Unset CUDACXX and build with isolation, or point it at such a toolkit.")
+endif()
+
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # A driver older than this compiler refuses its PTX, so that serves only cards that are newer.
   # Device code also runs on later cards of its generation, but not on Jetson's.
-  set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real 100-real 120-real)
-  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 87-real 110-real)
+  set(CMAKE_CUDA_ARCHITECTURES 80 87-real 89-real 90-real)
+  # We refuse CUDA 12's code on later cards; see docs/vendor_faults.md.
+  if(nvcc_version VERSION_GREATER_EQUAL 13)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 110-real 120-real)
+  endif()
+  if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES 87-real 110-real)
   endif()
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set(kernel_language CUDA)
-if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.")
-  message(FATAL_ERROR "jax_halfops needs CUDA 13, but ${CMAKE_CUDA_COMPILER} is "
-    "${CMAKE_CUDA_COMPILER_VERSION}. Unset CUDACXX and build with isolation, or point it at CUDA 13.")
-endif()
-
-# FindCUDAToolkit needs unversioned library names, which the wheels lack.
-set(cuda_libraries "${cuda_root}/lib" ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
-find_library(HALFOPS_CUBLAS libcublas.so.13 HINTS ${cuda_libraries} REQUIRED)
-find_library(HALFOPS_CUBLASLT libcublasLt.so.13 HINTS ${cuda_libraries} REQUIRED)
 
 add_library(halfops_vendor INTERFACE)
 target_include_directories(halfops_vendor SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(halfops_vendor INTERFACE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
 target_link_directories(halfops_vendor INTERFACE "${cuda_root}/lib")
-target_link_libraries(halfops_vendor INTERFACE "${HALFOPS_CUBLAS}" "${HALFOPS_CUBLASLT}")
+target_link_libraries(halfops_vendor INTERFACE ${CMAKE_DL_LIBS})

@@ -26,7 +26,11 @@ constexpr auto kNoDeviceCode = cudaErrorNoKernelImageForDevice;
 constexpr const char* kGetDeviceCode =
     "; on compute capability 8.0 or later, reinstall without narrowing CMAKE_CUDA_ARCHITECTURES or "
     "CUDAARCHS; older GPUs can only use implementation='xla'";
-constexpr const char* kGetDriver = "; install an NVIDIA driver for CUDA 13, version 580 or later";
+constexpr const char* kGetDriver =
+    CUDART_VERSION < 13000
+        ? "; install an NVIDIA driver for CUDA 12, version 525 or later"
+        : "; install an NVIDIA driver for CUDA 13, version 580 or later, or reinstall from source "
+          "with CUDACXX naming the nvcc of CUDA 12.8 or 12.9";
 #endif
 
 // It has code for the same architectures as every other kernel.
@@ -67,7 +71,8 @@ Status CurrentDevice(Device& device) {
 
 Status Probe(int ordinal) {
   HALFOPS_RETURN_IF_ERROR(Check(HALFOPS_RUNTIME(SetDevice)(ordinal)));
-#if defined(__NVCC__) && __CUDACC_VER_MINOR__ * 1000 + __CUDACC_VER_BUILD__ < 2086
+#if defined(__NVCC__) && \
+    __CUDACC_VER_MAJOR__ * 100000 + __CUDACC_VER_MINOR__ * 1000 + __CUDACC_VER_BUILD__ < 1302086
   // Fault 6111901 of docs/vendor_faults.md.
   Device device{};
   HALFOPS_RETURN_IF_ERROR(CurrentDevice(device));

@@ -22,6 +22,7 @@
 #endif
 #define HALFOPS_RUNTIME(name) cuda##name
 #define HALFOPS_HAS_EPILOGUES 1
+#define HALFOPS_LOADS_CUBLAS
 #endif
 
 namespace halfops::gpu {

@@ -164,6 +164,8 @@ def run() -> int:
     print(f"device: {device.device_kind} ({device})")
     obstacle = extension.obstacle(str(device).partition(":")[0])
     print(f"implementation: XLA, because {obstacle}" if obstacle else "implementation: native")
+    if extension.BLAS_OBSTACLE and not obstacle:
+        print(f"some products run through XLA, because {extension.BLAS_OBSTACLE}")
 
     on_gpu = device.platform == "gpu"
     print(f"\n{'wall time for each call, in microseconds':<48}{'result':<8}{'ours':>10}{'JAX':>10}")

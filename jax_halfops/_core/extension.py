@@ -1,7 +1,6 @@
 """Loads the compiled extension and registers its custom calls, or records why it could not."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import importlib.metadata
@@ -14,19 +13,13 @@ from types import ModuleType
 import jax
 from jaxlib.version import __version__ as jaxlib_version
 
+from jax_halfops._core import cublas
+
 _EXTENSION = "jax_halfops._kernels"
 
 
 class _LoadError(Exception):
     """Why the kernels cannot run, and the cure."""
-
-
-def _preload_cublas() -> None:
-    """Maps the cuBLAS that JAX uses, so that the extension binds to it and not to a second copy."""
-    for name in ("libcublasLt.so.13", "libcublas.so.13"):
-        paths = (Path(folder, "nvidia", "cu13", "lib", name) for folder in sys.path)
-        if path := next(filter(Path.exists, paths), None):
-            ctypes.CDLL(str(path))
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -40,18 +33,11 @@ def _import_extension() -> ModuleType:
             f"{Path(__file__).parents[1]} holds no compiled kernels; on Linux, reinstall without "
             "JAX_HALFOPS_PURE, and with `pip install -e .` if you run from the checkout"
         )
-    if importlib.util.find_spec("jax_cuda12_plugin"):
-        raise _LoadError(
-            "the kernels need CUDA 13, but JAX's CUDA 12 plugin is installed; run "
-            '`pip uninstall jax-cuda12-plugin jax-cuda12-pjrt && pip install "jax[cuda13]"`'
-        )
     try:
-        _preload_cublas()
         extension = importlib.import_module(_EXTENSION)
     except (ImportError, OSError) as error:
         raise _LoadError(
-            f'the kernels did not load ({error}); for an NVIDIA GPU, `pip install "jax[cuda13]"` '
-            "supplies the libraries; for an AMD one, reinstall with "
+            f"the kernels did not load ({error}); reinstall on this machine, for an AMD GPU with "
             "`-C cmake.define.HALFOPS_PLATFORM=rocm` against the ROCm that JAX uses"
         ) from error
     # Registering a handler from newer headers would stop JAX's whole GPU backend from starting.
@@ -77,6 +63,8 @@ def _load() -> tuple[str | None, frozenset[str], str | None]:
 # calls, or why there are none.
 PLATFORM, TARGETS, _FAILURE = _load()
 GPU_PLATFORMS = ("cuda", "rocm")
+# Why the products that call BLAS cannot, with the cure. hipBLAS is linked, so it cannot be missing.
+BLAS_OBSTACLE = cublas.load(sys.modules[_EXTENSION]) if PLATFORM == "cuda" else None
 
 
 @functools.cache
@@ -92,7 +80,7 @@ def _device_obstacle() -> str | None:
 @functools.cache
 def _plugin_version() -> str | None:
     try:
-        return importlib.metadata.version("jax-cuda13-plugin")
+        return importlib.metadata.version(f"jax-cuda{cublas.MAJOR}-plugin")
     except importlib.metadata.PackageNotFoundError:
         return None
 
@@ -107,15 +95,16 @@ def _why_on_no_gpu() -> str:
     if PLATFORM == "rocm":
         return "JAX found no AMD GPU, so check its ROCm plugin, and that `rocminfo` lists the card"
     if (version := _plugin_version()) is None:
-        return 'JAX has no CUDA 13 plugin, which `pip install "jax[cuda13]"` adds on Linux'
+        return 'JAX has no CUDA plugin, which `pip install "jax[cuda13]"` adds on Linux'
     if version != jaxlib_version:
         return (
             f"JAX's CUDA plugin is version {version}, but jaxlib is {jaxlib_version}, so install "
-            'a matching pair with `pip install "jax[cuda13]>=0.10"`'
+            f'a matching pair with `pip install "jax[cuda{cublas.MAJOR}]>=0.10"`'
         )
     return (
         "JAX's CUDA plugin is installed but found no GPU, so check that `nvidia-smi` lists one, "
-        "with driver 580 or later, and that CUDA_VISIBLE_DEVICES does not hide it"
+        f"with driver {525 if cublas.MAJOR == 12 else 580} or later, and that "
+        "CUDA_VISIBLE_DEVICES does not hide it"
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_halfops._core import extension
-from jax_halfops._core.primitive import Site
+from jax_halfops._core.primitive import Site, warn_once
 from jax_halfops._dot import paths, types, xla
 from jax_halfops._dot.layout import Multiply, Spec, with_one_batch_axis, with_summed_axes
 from jax_halfops._dot.problem import LONGEST_SIDE, STAGGER_PERIOD, Problem, padded_sizes
@@ -88,9 +88,8 @@ def blas(a: jax.Array, b: jax.Array, *c: jax.Array, spec: Spec) -> jax.Array:
 
 def adds_bias(*c: jax.Array, spec: Spec) -> bool:
     """Whether `beta * c` is one row that BLAS can add to every row of the result."""
-    return (
-        BIAS_TARGET in extension.TARGETS and spec.beta == 1 and [x.shape[:2] for x in c] == [(1, 1)]
-    )
+    can = BIAS_TARGET in extension.TARGETS and not extension.BLAS_OBSTACLE
+    return can and spec.beta == 1 and [x.shape[:2] for x in c] == [(1, 1)]
 
 
 def blas_gelu(a: jax.Array, b: jax.Array, bias: jax.Array, *, spec: Spec) -> jax.Array:
@@ -160,6 +159,12 @@ PATHS |= {"small": small, "vector": vector}
 
 
 def run(path: paths.Path, *operands: jax.Array, spec: Spec, site: Site) -> jax.Array:
+    if path in paths.BY_BLAS and (obstacle := extension.BLAS_OBSTACLE):
+        if not site.is_free:
+            raise RuntimeError(f"batched_dot: implementation='native' cannot run: {obstacle}")
+        warn_once(f"jax_halfops is running some products through plain XLA: {obstacle}")
+        xla.warn_of_wide_sums(spec, "XLA")
+        path = "xla"
     multiply = functools.partial(xla.matmul, site=site) if path == "xla" else PATHS[path]
     with jax.named_scope(f"batched_dot_path_{path}"):
         return multiply(*operands, spec=spec)

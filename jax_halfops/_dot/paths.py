@@ -11,7 +11,7 @@ SMALL_TARGET = "jax_halfops_small_dot_v1"
 
 Path = Literal["vector", "small", "staggered_n", "staggered_k", "padded", "blas", "xla"]
 
-_BY_BLAS: tuple[Path, ...] = ("blas", "padded", "staggered_n", "staggered_k")
+BY_BLAS: tuple[Path, ...] = ("blas", "padded", "staggered_n", "staggered_k")
 _LAUNCH_US, _COPIED_BYTES_PER_US = 1.5, 2.4e6
 _FLOPS_PER_LOST_US, _SERIAL_TERMS_PER_US, _MOST_SERIAL_TERMS = 1e8, 80, 4096
 
@@ -91,28 +91,28 @@ RULES = (
     ),
     Rule(
         "many small matrices",
-        _BY_BLAS,
+        BY_BLAS,
         "small",
         lambda p: p.suits_small_kernel and p.batch >= 256 and p.m * p.n <= 96 * 96,
         "BLAS would leave most of each tile empty.",
     ),
     Rule(
         "tiny weights",
-        _BY_BLAS,
+        BY_BLAS,
         "small",
         lambda p: p.suits_small_kernel and p.is_aligned and p.n * p.k <= 64 * 64 and p.m <= 1024,
         "Our kernel starts sooner than BLAS's.",
     ),
     Rule(
         "small and misaligned",
-        _BY_BLAS,
+        BY_BLAS,
         "small",
         lambda p: p.suits_small_kernel and not p.is_aligned and p.n > 1,
         "Our kernel reads any width in aligned chunks.",
     ),
     Rule(
         "vector",
-        (*_BY_BLAS, "small"),
+        (*BY_BLAS, "small"),
         "vector",
         _suits_vector_kernels,
         "Our kernels read the matrix once, at any width.",
@@ -126,7 +126,7 @@ RULES = (
     ),
     Rule(
         "other vectors",
-        (*_BY_BLAS, "small"),
+        (*BY_BLAS, "small"),
         "xla",
         lambda p: p.has_vector and (p.itemsize != 2 or p.k <= 32768 or p.m * p.n < 64),
         "XLA's reductions read at the memory rate; BLAS is better only at very long sums.",

@@ -88,10 +88,6 @@ def copy_extension(package, change):
     (package / real.name).write_bytes(change(real.read_bytes()))
 
 
-def without_blas(contents):
-    return contents.replace(b"blas.so.", b"blax.so.")
-
-
 def for_a_future_gpu(contents):
     """Changes the architecture in the header of each entry of each CUDA fat binary."""
     contents = bytearray(contents)
@@ -105,16 +101,9 @@ def for_a_future_gpu(contents):
 
 
 @needs_kernels
-def test_a_missing_blas_is_named_with_its_package(package):
-    copy_extension(package, without_blas)
-    assert_falls_back(package, r"blax\.so.*cannot open.*pip install \"jax\[cuda13\]\"")
-
-
-@needs_cuda_build
-def test_a_cuda_12_jax_is_told_how_to_upgrade(package):
-    copy_extension(package, bytes)
-    (package.parent / "jax_cuda12_plugin.py").touch()
-    assert_falls_back(package, r"CUDA 12.*pip uninstall jax-cuda12-plugin.*jax\[cuda13\]")
+def test_a_missing_library_is_named(package):
+    copy_extension(package, lambda contents: contents.replace(b"libstdc++.so", b"libstdx++.so"))
+    assert_falls_back(package, r"libstdx.*cannot open.*reinstall")
 
 
 @needs_cuda_build
@@ -122,7 +111,7 @@ def test_an_unfit_driver_is_told_the_version_to_install(package):
     # The runtime gives the same error for a driver that is missing as for one that is too old.
     copy_extension(package, lambda contents: contents.replace(b"libcuda.so.1", b"libcudx.so.1"))
     done = use(package, script="from jax_halfops import _kernels; print(_kernels.probe(0))")
-    assert re.search("driver version is insufficient.*version 580 or later", done.stdout), done
+    assert re.search("driver version is insufficient.*version 5(25|80) or later", done.stdout), done
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from jax_halfops._core import extension
 @pytest.mark.parametrize(
     ("machine", "cure"),
     [
-        ({"plugin": None}, r'no CUDA 13 plugin.*pip install "jax\[cuda13\]"'),
+        ({"plugin": None}, r'no CUDA plugin.*pip install "jax\[cuda13\]"'),
         ({}, "plugin is installed but found no GPU.*nvidia-smi.*580"),
         ({"plugin": "0.9.0"}, r'plugin is version 0\.9\.0.*pip install "jax\[cuda13\]>=0\.10"'),
         ({"platforms": "cpu"}, "JAX_PLATFORMS=cpu .*unset"),

@@ -11,6 +11,7 @@ import pytest
 from dot.oracle import BF16, F16, F32, TRANSPOSES, assert_equal
 
 from benchmarks.harness.timing import launches
+from jax_halfops._core import cublas
 from jax_halfops._dot import native
 from jax_halfops._dot.layout import Spec
 from stress import cases
@@ -25,7 +26,7 @@ ALGORITHM_66 = re.compile(r"nvjet_.*_(\d+)x(\d+)_[hv]_")
 def version():
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("the names of the kernels are known for Hopper")
-    return ctypes.CDLL("libcublasLt.so.13").cublasLtGetVersion()
+    return ctypes.CDLL(f"libcublasLt.so.{cublas.MAJOR}").cublasLtGetVersion()
 
 
 def launched(chosen):
