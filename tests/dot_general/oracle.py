@@ -4,11 +4,11 @@ import numpy as np
 from dot.oracle import integers, wide
 
 
-def contraction(rng, dtype, *, shuffled):
+def contraction(rng, dtype, *, shuffled, longest=5):
     """Whole-number operands, their dimension numbers, and the same as einsum subscripts."""
     letters = iter("abcdefgh")
     batch, left, right, summed = ([next(letters) for _ in range(n)] for n in rng.integers(0, 3, 4))
-    sizes = dict(zip("abcdefgh", rng.integers(1, 6, 8).tolist(), strict=True))
+    sizes = dict(zip("abcdefgh", rng.integers(1, longest + 1, 8).tolist(), strict=True))
     names = [batch + (x + summed if rng.integers(2) else summed + x) for x in (left, right)]
     if shuffled:
         names = [rng.permutation(x).tolist() for x in names]

@@ -12,6 +12,7 @@ from dot import oracle as dot_oracle
 from dot.calls import native_dot, run
 from dot.oracle import BF16, F16, F32, TRANSPOSES
 from dot.shapes import SMALL_SHAPES, SMALL_VARIANTS, VECTOR_SHAPES
+from dot_general import oracle as dot_general_oracle
 from experts import oracle as experts_oracle
 from gelu import oracle as gelu_oracle
 from gelu.shapes import LAYOUTS
@@ -21,6 +22,7 @@ from top_k import oracle as top_k_oracle
 from top_k.shapes import SHAPES
 
 import jax_halfops as ho
+from jax_halfops._core import extension
 from jax_halfops._dot import native
 
 DTYPES = [F16, BF16, F32]
@@ -352,8 +354,24 @@ def _random_dot(rng):
     )
 
 
+def _random_dot_general(rng):
+    dtype, shuffled = pick(rng, *DTYPES), pick(rng, False, True)
+    operands, numbers, (a, b, c) = dot_general_oracle.contraction(
+        rng, dtype, shuffled=shuffled, longest=10
+    )
+    options = {"preferred_element_type": F32, "implementation": "native"}
+    return Case(
+        f"dot_general({a},{b}->{c}, {[x.shape for x in operands]}, {dtype})",
+        functools.partial(ho.dot_general, dimension_numbers=numbers, **options),
+        lambda rng: tuple(rng.integers(-8, 9, x.shape).astype(dtype) for x in operands),
+        lambda y, *x: dot_oracle.assert_equal(
+            y, np.einsum(f"{a},{b}->{c}", *map(dot_oracle.wide, x))
+        ),
+    )
+
+
 def _random_dense(rng):
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and native.BIAS_TARGET in extension.TARGETS:
         sizes = (8 * _size(rng, 32) for _ in range(3))
         return fused_dense(pick(rng, (1, 1), (2, 2), (1, 2)), *sizes, pick(rng, F16, BF16))
     multiple = pick(rng, 1, 8)
@@ -383,5 +401,5 @@ def _random_sample(rng):
 
 
 def at_random(rng):
-    rare = _random_dense, _random_experts, _random_sample
+    rare = _random_dense, _random_dot_general, _random_experts, _random_sample
     return pick(rng, *[_random_top_k, _random_gelu, _random_dot] * 3, *rare)(rng)
