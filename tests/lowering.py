@@ -8,6 +8,7 @@ import pytest
 from jax_halfops._core import extension
 
 needs_kernels = pytest.mark.skipif(extension.PLATFORM is None, reason="the extension did not load")
+needs_cuda_build = pytest.mark.skipif(extension.PLATFORM != "cuda", reason="no kernels for CUDA")
 
 
 def lowered(function, *operands, platform=extension.PLATFORM):

@@ -51,12 +51,17 @@ def jvp_through(function: Rule, primals: Sequence[Any], tangents: Any, **params:
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
 
-def _has_kernels(op: str, site: Site) -> bool:
-    obstacle = extension.obstacle(site.platform)
-    if obstacle and not site.is_free:
+def report_fallback(op: str, site: Site, obstacle: str, doing: str = "running") -> None:
+    """Raises if the caller asked for our kernels, and warns if a GPU goes without them."""
+    if not site.is_free:
         raise RuntimeError(f"{op}: implementation='native' cannot run: {obstacle}")
-    if obstacle and site.platform in extension.GPU_PLATFORMS:
-        warn_once(f"jax_halfops is running through plain XLA: {obstacle}")
+    if site.platform in extension.GPU_PLATFORMS:
+        warn_once(f"jax_halfops is {doing} through plain XLA: {obstacle}")
+
+
+def _has_kernels(op: str, site: Site) -> bool:
+    if obstacle := extension.obstacle(site.platform):
+        report_fallback(op, site, obstacle)
     return obstacle is None
 
 

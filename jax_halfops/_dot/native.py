@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_halfops._core import extension
-from jax_halfops._core.primitive import Site, warn_once
+from jax_halfops._core.primitive import Site, report_fallback
 from jax_halfops._dot import paths, types, xla
 from jax_halfops._dot.layout import Multiply, Spec, with_one_batch_axis, with_summed_axes
 from jax_halfops._dot.problem import LONGEST_SIDE, STAGGER_PERIOD, Problem, padded_sizes
@@ -160,9 +160,7 @@ PATHS |= {"small": small, "vector": vector}
 
 def run(path: paths.Path, *operands: jax.Array, spec: Spec, site: Site) -> jax.Array:
     if path in paths.BY_BLAS and (obstacle := extension.BLAS_OBSTACLE):
-        if not site.is_free:
-            raise RuntimeError(f"batched_dot: implementation='native' cannot run: {obstacle}")
-        warn_once(f"jax_halfops is running some products through plain XLA: {obstacle}")
+        report_fallback("batched_dot", site, obstacle, "running some products")
         xla.warn_of_wide_sums(spec, "XLA")
         path = "xla"
     multiply = functools.partial(xla.matmul, site=site) if path == "xla" else PATHS[path]

@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from lowering import needs_cuda_build
 
-from jax_halfops._core import extension
-
-pytestmark = pytest.mark.skipif(extension.PLATFORM != "cuda", reason="no kernels for CUDA")
+pytestmark = needs_cuda_build
 
 FUNCTIONS = re.findall(
     r"X\((cublas\w+)\)", (Path(__file__).parents[2] / "csrc/blas/cuda_library.h").read_text()

@@ -11,10 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from lowering import needs_kernels
+from lowering import needs_cuda_build, needs_kernels
 
 import jax_halfops
-from jax_halfops._core import extension
 
 USE = """
 import json, warnings
@@ -46,8 +45,6 @@ handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
 handlers = {"jax_halfops_future_v1": {"execute": jax.ffi.pycapsule(handler)}}
 platform, jaxlib_version, ffi_version = "cpu", "9.9.9", %r
 """
-
-needs_cuda_build = pytest.mark.skipif(extension.PLATFORM != "cuda", reason="no kernels for CUDA")
 
 
 @pytest.fixture
@@ -111,7 +108,11 @@ def test_an_unfit_driver_is_told_the_version_to_install(package):
     # The runtime gives the same error for a driver that is missing as for one that is too old.
     copy_extension(package, lambda contents: contents.replace(b"libcuda.so.1", b"libcudx.so.1"))
     done = use(package, script="from jax_halfops import _kernels; print(_kernels.probe(0))")
-    assert re.search("driver version is insufficient.*version 5(25|80) or later", done.stdout), done
+    (built,) = package.glob("_kernels*.so")
+    driver = 580 if b"Cuda compilation tools, release 13." in built.read_bytes() else 525
+    assert re.search(f"driver version is insufficient.*version {driver} or later", done.stdout), (
+        done
+    )
 
 
 @pytest.mark.gpu
