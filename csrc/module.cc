@@ -2,7 +2,8 @@
 #include <gpu/vendor.h>  // From the include path, as in the folders below this one.
 #include <pybind11/pybind11.h>
 
-#include "gpu/probe.h"
+#include <future>
+
 #include "handler.h"
 
 #ifdef HALFOPS_LOADS_CUBLAS
@@ -22,7 +23,9 @@ PYBIND11_MODULE(_kernels, module) {
     handlers[handler.name] = stages;
   }
   module.attr("handlers") = handlers;
-  module.def("probe", [](int ordinal) { return halfops::gpu::Probe(ordinal).message(); });
+  module.def("probe", [](int ordinal) {  // On another thread, so the caller keeps its device.
+    return std::async(std::launch::async, halfops::gpu::Probe, ordinal).get().message();
+  });
 #ifdef HALFOPS_LOADS_CUBLAS
   module.def("load_cublas", halfops::gpu::blas::Load);
 #endif

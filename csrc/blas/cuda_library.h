@@ -8,8 +8,6 @@
 #include <cstdint>
 #include <string>
 
-#include "gpu/status.h"
-
 #define HALFOPS_CUBLAS_FUNCTIONS(X)        \
   X(cublasCreate_v2)                       \
   X(cublasGemmStridedBatchedEx_64)         \
@@ -53,24 +51,21 @@ union Roomy {
 // Earlier ones can add a bias wrongly; see docs/vendor_faults.md.
 inline constexpr size_t kOldestCublas = 120804;
 
-inline Status Find(const std::string& lt_path, const std::string& path, Library& found) {
+// Returns why it failed, or nothing.
+inline std::string Find(const std::string& lt_path, const std::string& path) {
   // cuBLASLt goes first, so that cuBLAS binds to this copy of it.
   void* handle = dlopen(lt_path.c_str(), RTLD_NOW) ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
-  if (handle == nullptr) return Status::Error(dlerror());
-#define HALFOPS_FIND(name)                                                   \
-  found.name = reinterpret_cast<decltype(found.name)>(dlsym(handle, #name)); \
-  if (found.name == nullptr) return Status::Error(path + " lacks " #name);
+  if (handle == nullptr) return dlerror();
+#define HALFOPS_FIND(name)                                                       \
+  library.name = reinterpret_cast<decltype(library.name)>(dlsym(handle, #name)); \
+  if (library.name == nullptr) return path + " lacks " #name;
   HALFOPS_CUBLAS_FUNCTIONS(HALFOPS_FIND)
 #undef HALFOPS_FIND
-  if (found.cublasLtGetVersion() < kOldestCublas) {
-    return Status::Error(path + " is older than 12.8.4");
-  }
-  return {};
+  return library.cublasLtGetVersion() < kOldestCublas ? path + " is older than 12.8.4" : "";
 }
 
-// Returns why it failed, or nothing.
 inline std::string Load(const std::string& lt_path, const std::string& path) {
-  return why_no_library = Find(lt_path, path, library).message();
+  return why_no_library = Find(lt_path, path);
 }
 
 }  // namespace halfops::gpu::blas

@@ -14,7 +14,7 @@
 
 namespace halfops::gpu::blas {
 
-// Every number that the choice of a kernel depends on.
+// Every number that the choice of a kernel depends on, on one device.
 using Signature = std::array<int64_t, 28>;
 
 struct Context {

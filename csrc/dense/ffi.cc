@@ -22,16 +22,15 @@ Status BiasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi
                bool transpose_a, bool transpose_b, Workspace workspace, int32_t arithmetic,
                float alpha) {
   gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, alpha, gemm));
   HALFOPS_RETURN_IF_ERROR(DescribeBias(c, *d, gemm));
-  gemm.alpha = alpha;
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
 
 Status GeluDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi::Result<Buffer> d,
                Workspace workspace) {
   gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, false, false, gemm));
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, false, false, 1, gemm));
   HALFOPS_RETURN_IF_ERROR(DescribeBias(c, *d, gemm));
   if (gemm.output == DType::kFloat32) return Status::Error("the fused GELU takes half types");
   return MultiplyWithGelu(gemm, BytesOf(workspace), stream);

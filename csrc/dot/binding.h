@@ -28,9 +28,9 @@ inline gpu::Matrices MatricesOf(const Buffer& x, int64_t batch, bool transposed)
   return {x.untyped_data(), columns, count == batch ? rows * columns : 0, transposed};
 }
 
-// Fills in all but the scalars.
+// A product with no c.
 inline Status Describe(const Buffer& a, const Buffer& b, const Buffer& d, bool transpose_a,
-                       bool transpose_b, gpu::Gemm& gemm) {
+                       bool transpose_b, float alpha, gpu::Gemm& gemm) {
   const auto [batch, m, n] = ShapeOf(d);
   auto [a_batch, a_m, a_k] = ShapeOf(a);
   auto [b_batch, b_k, b_n] = ShapeOf(b);
@@ -56,7 +56,7 @@ inline Status Describe(const Buffer& a, const Buffer& b, const Buffer& d, bool t
           .d = MatricesOf(d, batch, false),
           .input = *input,
           .output = *output,
-          .alpha = 1,
+          .alpha = alpha,
           .beta = 0};
   return {};
 }

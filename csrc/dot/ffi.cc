@@ -10,9 +10,8 @@ Status BlasDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi
                bool transpose_a, bool transpose_b, Workspace workspace, int32_t arithmetic,
                float alpha, float beta) {
   gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, alpha, gemm));
   HALFOPS_RETURN_IF_ERROR(DescribeC(c, *d, beta, false, gemm));
-  gemm.alpha = alpha;
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
 
@@ -20,9 +19,8 @@ Status StaggeredDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c
                     ffi::Result<Buffer> d, bool transpose_a, bool transpose_b, Workspace workspace,
                     int32_t arithmetic, float alpha, int64_t period) {
   gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, alpha, gemm));
   if (!c.empty()) return Status::Error("a staggered product takes no c");
-  gemm.alpha = alpha;
   HALFOPS_RETURN_IF_ERROR(Stagger(gemm, period));
   return RunBlas(gemm, arithmetic, workspace, stream);
 }
@@ -33,10 +31,9 @@ Status KernelDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c,
                  ffi::Result<Buffer> d, bool transpose_a, bool transpose_b, float alpha,
                  float beta) {
   gpu::Gemm gemm{};
-  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, gemm));
+  HALFOPS_RETURN_IF_ERROR(Describe(a, b, *d, transpose_a, transpose_b, alpha, gemm));
   HALFOPS_RETURN_IF_ERROR(DescribeC(c, *d, beta, true, gemm));
   if (gemm.input == DType::kFloat32) return Status::Error("this kernel takes half types");
-  gemm.alpha = alpha;
   return kMultiply(gemm, stream);
 }
 

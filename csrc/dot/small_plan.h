@@ -41,7 +41,8 @@ struct Swizzle {
   int shift, mask;
 };
 
-// A block takes `group` whole products, or `panel` rows of one. It stages `band` rows at a time.
+// A block takes `group` whole products, or `panel` rows of one. It stages `band` rows at a time:
+//   d:  | product: [ panel: band, band ] [ panel: band, band ] | product: ... |
 struct SmallPlan {
   Operand a, b;
   gpu::Matrices c;

@@ -26,8 +26,7 @@ struct RowsPlan {
 template <typename T, bool kAligned>
 HALFOPS_DEVICE void AddChunks(const VectorProduct& p, const uint16_t* vector, uint32_t column,
                               const Chunk (&chunks)[kMostRows], float (&sums)[kMostRows]) {
-  Chunk whole{};
-  if constexpr (kAligned) whole = gpu::LoadChunk(reinterpret_cast<const Chunk*>(vector));
+  const Chunk whole = kAligned ? gpu::LoadChunk(vector) : Chunk{};
 #pragma unroll
   for (int j = 0; j < kChunkHalves; ++j) {
     const bool inside = kAligned || column + j < p.k;

@@ -92,7 +92,7 @@ void ToRowsKernel(Arguments a) {
   }
 }
 
-// A dropped choice's is not. Nor is one that did not come from Order, and lies past the rows.
+// Whether a place has a row. A dropped choice's has none, nor has one past the rows.
 HALFOPS_DEVICE bool IsKept(const Moving& p, int32_t place) {
   return place >= 0 && place < p.count * p.choices;
 }

@@ -47,7 +47,7 @@ HALFOPS_DEVICE gpu::Chunk LoadBias(const ColumnArguments<P>& args, const Walk& w
   const auto* bias = args.pass.arrays.bias + walk.entry * args.n.value;
   int64_t column = walk.position;
   if (column >= args.n.value) column = args.n.Divide(column).remainder;
-  if (args.bias_aligned) return gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(bias + column));
+  if (args.bias_aligned) return gpu::LoadChunk(bias + column);
   typename P::Element elements[P::kWidth];
 #pragma unroll
   for (auto& element : elements) {

@@ -17,8 +17,8 @@ namespace halfops::gelu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kResidentBlocks = 6;
-constexpr int kUsualTile = 4096;  // Smaller tiles leave threads idle; larger ones cost occupancy.
+constexpr int kResidentBlocks = 6;  // More would leave too few registers.
+constexpr int kUsualTile = 4096;    // Smaller tiles leave threads idle; larger ones cost occupancy.
 // Entries of a multiple of this size would share memory banks, so the table leaves a gap after
 // each.
 constexpr int kConflictingSize = 16;

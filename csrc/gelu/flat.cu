@@ -13,7 +13,7 @@ namespace halfops::gelu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kResidentBlocks = 8;
+constexpr int kResidentBlocks = 8;  // Fewer leave memory idle; more do not fit.
 template <typename P>
 constexpr int kTile = kThreads * P::kWidth;
 

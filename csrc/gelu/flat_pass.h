@@ -81,8 +81,7 @@ struct FlatPass {
       from += entry * n;
       entry_starts = entries.StartsAfter(offset);
     }
-    if (kCount > 1 && bias_aligned)
-      return gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(from));
+    if (kCount > 1 && bias_aligned) return gpu::LoadChunk(from);
 
     // A new row goes back to the start of the bias; a new entry's bias is the next in memory.
     const uint32_t returns = rows.StartsAfter(column) & ~entry_starts;

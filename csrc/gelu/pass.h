@@ -32,8 +32,8 @@ struct Pass {
   }
 
   HALFOPS_DEVICE Loaded<gpu::Chunk> LoadChunk(int64_t at) const {
-    return {ChunkAt(arrays.x + at), kGated ? ChunkAt(arrays.gate + at) : gpu::Chunk{},
-            kBackward ? ChunkAt(arrays.cotangent + at) : gpu::Chunk{}};
+    return {gpu::LoadChunk(arrays.x + at), kGated ? gpu::LoadChunk(arrays.gate + at) : gpu::Chunk{},
+            kBackward ? gpu::LoadChunk(arrays.cotangent + at) : gpu::Chunk{}};
   }
 
   // Returns the result before rounding. Unless `live`, it is 0 and nothing is stored; a branch in
@@ -72,10 +72,6 @@ struct Pass {
   HALFOPS_DEVICE bool WantsResult() const { return !kBackward || arrays.result != nullptr; }
   HALFOPS_DEVICE bool WantsGateGradient() const {
     return kBackward && kGated && arrays.gate_gradient != nullptr;
-  }
-
-  static HALFOPS_DEVICE gpu::Chunk ChunkAt(const T* from) {
-    return gpu::LoadChunk(reinterpret_cast<const gpu::Chunk*>(from));
   }
 
   static HALFOPS_DEVICE Outputs Compute(float biased, float gate, float cotangent) {

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kUsualThreads = 256;
-constexpr int kLoadsInFlight = 8;
-constexpr int kFewestAcross = 8;  // One sector of memory.
+constexpr int kLoadsInFlight = 8;  // Fewer leave memory idle; more cost registers.
+constexpr int kFewestAcross = 8;   // One sector of memory.
 
 struct SumArguments {
   const float* partial;

@@ -2,7 +2,6 @@
 // Every lane of a warp must reach a lane operation together.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <algorithm>
@@ -25,22 +24,6 @@
                                             : HALFOPS_RESIDENT_THREADS / (threads))
 
 namespace halfops::gpu {
-
-// Threads and blocks.
-
-HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
-HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
-HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
-HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
-
-// The block's Grid::shared_bytes, 16-byte aligned. Kernels declare no other shared memory.
-HALFOPS_DEVICE void* SharedMemory() {
-  extern __shared__ Chunk shared_memory[];
-  return shared_memory;
-}
-
-// Relaxed. Returns the old value.
-HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
 
 // Lanes. Only SyncLanes orders memory accesses.
 
@@ -118,11 +101,7 @@ HALFOPS_DEVICE uint32_t SignMask16x2(uint32_t x) {
 
 // Floating point. Conversions round to nearest even and keep subnormals.
 
-HALFOPS_DEVICE uint32_t FloatBits(float x) { return __float_as_uint(x); }
-HALFOPS_DEVICE float FloatFromBits(uint32_t bits) { return __uint_as_float(bits); }
-HALFOPS_DEVICE float ToFloat(float x) { return x; }
 HALFOPS_DEVICE float ToFloat(Half x) { return __half2float(__ushort_as_half(x.bits)); }
-HALFOPS_DEVICE float ToFloat(BFloat16 x) { return FloatFromBits(uint32_t{x.bits} << 16); }
 
 // Rounds two floats to the type of the tag, and packs them with `low` in the low half.
 HALFOPS_DEVICE uint32_t RoundPair(Half /*tag*/, float low, float high) {
@@ -150,9 +129,9 @@ HALFOPS_DEVICE float FastReciprocal(float x) {
 
 // Global memory.
 
-// Loads memory that no thread of this kernel writes.
-HALFOPS_DEVICE Chunk LoadChunk(const Chunk* from) {
-  const uint4 x = __ldg(reinterpret_cast<const uint4*>(from));
+// Loads aligned memory that no thread of this kernel writes.
+HALFOPS_DEVICE Chunk LoadChunk(const void* from) {
+  const uint4 x = __ldg(static_cast<const uint4*>(from));
   return {{x.x, x.y, x.z, x.w}};
 }
 // Likewise, and marks it as the first for the caches to evict.

@@ -1,7 +1,6 @@
 // What we ask the runtime about a device, and what its errors mean for a user.
 #include <string>
 
-#include "gpu/probe.h"
 #include "gpu/status.h"
 #include "gpu/types.h"
 #include "gpu/vendor.h"

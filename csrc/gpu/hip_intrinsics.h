@@ -18,20 +18,6 @@
 
 namespace halfops::gpu {
 
-// Threads and blocks.
-
-HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
-HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
-HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
-HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
-
-HALFOPS_DEVICE void* SharedMemory() {
-  extern __shared__ Chunk shared_memory[];
-  return shared_memory;
-}
-
-HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
-
 // Lanes.
 
 using LaneMask = uint64_t;
@@ -108,20 +94,16 @@ HALFOPS_DEVICE uint32_t SignMask16x2(uint32_t x) {
 
 // Floating point.
 
-HALFOPS_DEVICE uint32_t FloatBits(float x) { return __builtin_bit_cast(uint32_t, x); }
-HALFOPS_DEVICE float FloatFromBits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-HALFOPS_DEVICE float ToFloat(float x) { return x; }
 HALFOPS_DEVICE float ToFloat(Half x) { return __builtin_bit_cast(_Float16, x.bits); }
-HALFOPS_DEVICE float ToFloat(BFloat16 x) { return FloatFromBits(uint32_t{x.bits} << 16); }
 
-// The packed conversion rounds towards zero, so each half goes alone.
+// Before gfx950 the packed conversion rounds towards zero, so each half goes alone.
 HALFOPS_DEVICE uint32_t RoundPair(Half /*tag*/, float low, float high) {
   const auto round = [](float x) -> uint32_t {
     return __builtin_bit_cast(uint16_t, static_cast<_Float16>(x));
   };
   return round(high) << 16 | round(low);
 }
-// These GPUs have no instruction for it.
+// Before gfx950 there is no instruction for it.
 HALFOPS_DEVICE uint32_t RoundPair(BFloat16 /*tag*/, float low, float high) {
   return uint32_t{RoundBits(FloatBits(high)).bits} << 16 | RoundBits(FloatBits(low)).bits;
 }
@@ -131,7 +113,7 @@ HALFOPS_DEVICE float FastReciprocal(float x) { return __builtin_amdgcn_rcpf(x); 
 
 // Global memory.
 
-HALFOPS_DEVICE Chunk LoadChunk(const Chunk* from) { return *from; }
+HALFOPS_DEVICE Chunk LoadChunk(const void* from) { return *static_cast<const Chunk*>(from); }
 HALFOPS_DEVICE Chunk LoadChunkOnce(const Chunk* from) {
   using U32x4 = uint32_t __attribute__((ext_vector_type(4), may_alias));
   return __builtin_bit_cast(Chunk,

@@ -2,6 +2,7 @@
 // description of a device and a launch.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -48,6 +49,11 @@ constexpr T RoundUp(T a, U b) {
 }
 
 namespace gpu {
+
+constexpr uint32_t FloatBits(float x) { return std::bit_cast<uint32_t>(x); }
+constexpr float FloatFromBits(uint32_t bits) { return std::bit_cast<float>(bits); }
+constexpr float ToFloat(float x) { return x; }
+constexpr float ToFloat(BFloat16 x) { return FloatFromBits(uint32_t{x.bits} << 16); }
 
 // The widest access of one thread: 16 aligned bytes.
 struct alignas(16) Chunk {

@@ -39,6 +39,22 @@ inline constexpr size_t kSharedWithoutOptIn = size_t{48} << 10;
 inline constexpr int64_t kMaxGridThreads = INT64_MAX;
 #endif
 
+#ifdef HALFOPS_DEVICE  // The intrinsics that both vendors spell alike.
+HALFOPS_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
+HALFOPS_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
+HALFOPS_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
+HALFOPS_DEVICE void SyncBlock() { __syncthreads(); }
+
+// The block's Grid::shared_bytes, 16-byte aligned. Kernels declare no other shared memory.
+HALFOPS_DEVICE void* SharedMemory() {
+  extern __shared__ Chunk shared_memory[];
+  return shared_memory;
+}
+
+// Relaxed. Returns the old value.
+HALFOPS_DEVICE uint32_t AtomicAdd(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
+#endif
+
 using Stream = HALFOPS_RUNTIME(Stream_t);
 
 // Success, or the runtime's description of the error, with the cure if there is one.
@@ -47,6 +63,9 @@ Status Check(HALFOPS_RUNTIME(Error_t) error);
 // Describes the device on which XLA runs the calling handler. The symbol is exported, so a library
 // that is loaded earlier can describe a smaller device.
 [[gnu::visibility("default")]] Status CurrentDevice(Device& device);
+
+// Makes a device current, and says why our kernels cannot run on it. It launches nothing.
+Status Probe(int ordinal);
 
 // Queues `kernel(arguments)`. An empty grid is no error.
 template <typename Arguments>
@@ -65,23 +84,19 @@ Status Launch(void (*kernel)(Arguments), Grid grid, Stream stream, Arguments arg
         entry, HALFOPS_RUNTIME(FuncAttributeMaxDynamicSharedMemorySize), device.shared_bytes)));
   }
   void* pointers[] = {&arguments};
+  const dim3 blocks(static_cast<unsigned>(grid.blocks));
+  const dim3 threads(grid.threads);
 #ifndef HALFOPS_ROCM
   if (grid.cluster > 1) {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-    const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
-                                    dim3(grid.threads),
-                                    grid.shared_bytes,
-                                    stream,
-                                    &cluster,
-                                    1};
+    const cudaLaunchConfig_t config{blocks, threads, grid.shared_bytes, stream, &cluster, 1};
     return Check(cudaLaunchKernelExC(&config, entry, pointers));
   }
 #endif
-  return Check(HALFOPS_RUNTIME(LaunchKernel)(entry, dim3(static_cast<unsigned>(grid.blocks)),
-                                             dim3(grid.threads), pointers, grid.shared_bytes,
-                                             stream));
+  return Check(
+      HALFOPS_RUNTIME(LaunchKernel)(entry, blocks, threads, pointers, grid.shared_bytes, stream));
 }
 
 }  // namespace halfops::gpu

@@ -18,9 +18,9 @@ constexpr int kCluster = 2;
 constexpr int kWarpgroups = 2;
 constexpr int kConsumers = kWarpgroups * kWarpgroup;
 constexpr int kThreads = kConsumers + gpu::kLanes;
-constexpr int kHeight = 256;
-constexpr int kStep = 64;
-constexpr int kStages = 4;
+constexpr int kHeight = 256;  // The most that one instruction takes; lower tiles reread more.
+constexpr int kStep = 64;     // The terms in a swizzled row of 128 bytes.
+constexpr int kStages = 4;    // Fewer stall the tensor cores; more do not fit shared memory.
 constexpr int kClaims = 2 * kStages;  // More than one producer can be ahead of the other.
 constexpr int kBoxBytes = kBoxWidth * kBoxRowBytes;
 

@@ -10,12 +10,12 @@
 namespace halfops::ragged {
 namespace {
 
-constexpr int kSide = 128;
+constexpr int kSide = 128;  // Smaller tiles reread more; larger ones do not fit the registers.
 constexpr int kWarpSide = kSide / 2;
 constexpr int kThreads = 128;
 constexpr int kBlocks = 2;  // On a multiprocessor, so that one sums while the other stores.
 constexpr int kStep = 32;
-constexpr int kStages = 4;
+constexpr int kStages = 4;  // Fewer stall the tensor cores; more cost the second block.
 constexpr int kOperandBytes = kSide * kStep * 2;
 constexpr int kStageBytes = 2 * kOperandBytes;
 constexpr int kSharedBytes = kStages * kStageBytes;

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <type_traits>
 
 #include "device/lanes.h"
@@ -102,7 +103,8 @@ struct Mass {
 class Softmax {
  public:
   HALFOPS_DEVICE explicit Softmax(float temperature)
-      : rate_(fminf(fmaxf(2.885390082F / temperature, FLT_TRUE_MIN), FLT_MAX)) {}
+      : rate_(fminf(fmaxf(2 * std::numbers::log2e_v<float> / temperature, FLT_TRUE_MIN), FLT_MAX)) {
+  }
 
   // For logits whose best is this.
   HALFOPS_DEVICE Softmax Below(float best) const {

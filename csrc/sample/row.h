@@ -10,7 +10,7 @@ namespace halfops::sample {
 // What a lane loads at a time. A *step* is that of a whole warp.
 template <typename T>
 struct Handful {
-  static constexpr int kChunks = 4;
+  static constexpr int kChunks = 4;  // Fewer leave memory idle; more cost registers.
   static constexpr int kLength = kChunks * kPerChunk<T>;
   Chunk chunks[kChunks];
 

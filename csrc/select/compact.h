@@ -91,7 +91,7 @@ HALFOPS_DEVICE Counts Compact(Marks<kWords, kKeys> marks, int ties, int warps, u
   if (warps > 1) {
     warp = WarpPrefix(warp.total, warps, slots);
   } else {
-    gpu::SyncLanes();  // As above, the list may overwrite what the marks were made from.
+    gpu::SyncLanes();  // The list may overwrite what the marks were made from.
   }
 
 #pragma unroll

@@ -1,6 +1,6 @@
-// One block takes a row from the top of its pyramid to its results. On each level it picks
-// the k best, and on the next it looks only at their groups. A row that the block can hold has no
-// levels above it.
+// A block, or a team of them, takes a row from the top of its pyramid to its results. On each level
+// it picks the k best, and on the next it looks only at their groups. A row that the block can hold
+// has no levels above it.
 #include <algorithm>
 #include <bit>
 #include <cstddef>

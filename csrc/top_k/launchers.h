@@ -74,7 +74,7 @@ struct Descent {
 Descent PlanDescent(const Problem& problem, const gpu::Device& device, int largest_team);
 Status LargestTeam(int& blocks);
 size_t DescentSharedBytes(const Problem& problem, Descent descent);
-// The whole problem, one block to a row, from the pyramid's top down.
+// The whole problem, a block or a team to a row, from the pyramid's top down.
 Status LaunchDescent(const Problem& problem, Descent descent, gpu::Stream stream);
 
 // Selection by many blocks to a row. Offsets are bytes into a row's scratch.
@@ -85,9 +85,10 @@ struct RadixSelect {
 
   Pyramid pyramid;
   int level;
-  int parts;        // Blocks to a row.
-  int64_t groups;   // In: the k positions chosen on the level above, unless this is the top.
-  int64_t winners;  // Out: the positions of this level's k best, ascending, or unsorted results.
+  int parts;       // Blocks to a row.
+  int64_t groups;  // In: the k positions chosen on the level above, unless this is the top.
+  int64_t
+      winners;  // Out: the positions of this level's k best, ascending, unless they are results.
   int64_t state;
 
   static constexpr int64_t StateBytes(int parts) { return 16 + (int64_t{parts} * (kBins + 2) * 4); }

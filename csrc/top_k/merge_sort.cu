@@ -17,7 +17,7 @@ namespace {
 constexpr uint32_t kRun = kBlockMaxK;
 constexpr int kRunThreads = kRun / kSortedPerThread;
 constexpr int kMergeThreads = 256;
-constexpr int kMergedPerThread = 8;
+constexpr int kMergedPerThread = 8;  // Fewer need more searches; more cost registers.
 constexpr uint32_t kMergeTile = kMergeThreads * kMergedPerThread;
 
 constexpr int64_t kInResults = -1;

@@ -17,7 +17,7 @@ namespace {
 constexpr int kBins = 256;
 constexpr int kThreads = kBins;
 constexpr int kWarps = kThreads / gpu::kLanes;
-constexpr int kEach = 16;
+constexpr int kEach = 16;  // Keys of a thread. Fewer make writes shorter; more cost occupancy.
 constexpr uint32_t kTile = kThreads * kEach;
 constexpr int kMaxParts = 256;  // Every block reads the counts of all its row's parts.
 

@@ -1,4 +1,4 @@
-// csrc/gpu/cuda_intrinsics.h for the CPU; that file documents each function.
+// The intrinsics for the CPU. csrc/gpu/cuda_intrinsics.h and vendor.h document each function.
 #pragma once
 
 #include <math.h>  // NOLINT(modernize-deprecated-headers): kernels call fmaf, not std::fmaf.
@@ -109,11 +109,7 @@ inline uint32_t SignMask16x2(uint32_t x) { return (x >> 15 & 0x10001) * 0xffff; 
 
 // Floating point.
 
-inline uint32_t FloatBits(float x) { return std::bit_cast<uint32_t>(x); }
-inline float FloatFromBits(uint32_t bits) { return std::bit_cast<float>(bits); }
-inline float ToFloat(float x) { return x; }
 inline float ToFloat(Half x) { return std::bit_cast<_Float16>(x); }
-inline float ToFloat(BFloat16 x) { return FloatFromBits(uint32_t{x.bits} << 16); }
 
 inline uint32_t RoundPair(Half /*tag*/, float low, float high) {
   const auto round = [](float x) -> uint32_t {
@@ -133,9 +129,9 @@ inline float FastReciprocal(float x) { return FlushSubnormal(1 / FlushSubnormal(
 
 // Global memory.
 
-inline Chunk LoadChunk(const Chunk* from, host::Site site = {}) {
+inline Chunk LoadChunk(const void* from, host::Site site = {}) {
   host::RequireAligned(from, site);
-  return *from;
+  return *static_cast<const Chunk*>(from);
 }
 inline Chunk LoadChunkOnce(const Chunk* from, host::Site site = {}) {
   return LoadChunk(from, site);

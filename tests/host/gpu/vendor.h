@@ -26,6 +26,8 @@ inline Status CurrentDevice(Device& device) {
   return {};
 }
 
+inline Status Probe(int /*ordinal*/) { return {}; }  // They were built for this very processor.
+
 template <typename Arguments>
 Status Launch(void (*kernel)(Arguments), Grid grid, Stream /*stream*/, Arguments arguments) {
   return host::Launch(reinterpret_cast<const void*>(kernel), grid, [&] { kernel(arguments); });
