@@ -20,12 +20,22 @@ CASES = {
         "move",
     ),
     "filter_logits": (lambda x, **kw: ho.filter_logits(x, top_p=0.9, **kw), [(8, 999)], "sample"),
+    "sample": (
+        lambda x, **kw: x * ho.sample(jax.random.key(0), x, top_p=0.9, **kw)[:, None],
+        [(8, 999)],
+        "sample",
+    ),
     "top_k of short rows": (lambda x, **kw: ho.top_k(x, 4, **kw)[0], [(512, 64)], "top_k"),
     "top_k of long rows": (lambda x, **kw: ho.top_k(x, 64, **kw)[0], [(8, 131072)], "top_k"),
     "fast_gelu": (ho.fast_gelu, [(1024, 4096), (4096,)], "gelu"),
     "small products": (ho.batched_dot, [(100, 50, 30), (100, 30, 20)], "dot"),
     "large products": (ho.batched_dot, [(4, 2048, 1024), (4, 1024, 512)], "dot"),
     "odd products": (ho.batched_dot, [(4095, 4095), (4095, 4095)], "dot"),
+    "dot_general": (
+        lambda a, b, **kw: ho.dot_general(a, b, ((2, 2), (0, 0)), **kw),
+        [(100, 50, 30), (100, 20, 30)],
+        "dot",
+    ),
     "dense": (ho.dense, [(4096, 1024), (1024, 4096), (4096,)], "dot"),
 }
 

@@ -7,7 +7,7 @@ from jaxlib.version import __version__ as jaxlib_version
 from lowering import lowered
 
 import jax_halfops as ho
-from jax_halfops._core import extension
+from jax_halfops._core import cublas, extension
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,7 @@ from jax_halfops._core import extension
     [
         ({"plugin": None}, r'no CUDA plugin.*pip install "jax\[cuda13\]"'),
         ({}, "plugin is installed but found no GPU.*nvidia-smi.*580"),
+        ({"cuda": 12}, "found no GPU.*nvidia-smi.*525"),
         ({"plugin": "0.9.0"}, r'plugin is version 0\.9\.0.*pip install "jax\[cuda13\]>=0\.10"'),
         ({"platforms": "cpu"}, "JAX_PLATFORMS=cpu .*unset"),
         ({"platforms": "cuda,cpu"}, "found no GPU"),
@@ -33,6 +34,7 @@ def test_the_error_of_native_gives_the_cure(machine, cure, monkeypatch, request)
     request.addfinalizer(lambda: jax.config.update("jax_platforms", platforms))
     jax.config.update("jax_platforms", machine.get("platforms"))
     monkeypatch.setattr(jax, "devices", devices)
+    monkeypatch.setattr(cublas, "MAJOR", machine.get("cuda", 13))
     monkeypatch.setattr(extension, "PLATFORM", machine.get("build", "cuda"))
     monkeypatch.setattr(extension, "_plugin_version", lambda: machine.get("plugin", jaxlib_version))
     x = np.ones(4, np.float16)

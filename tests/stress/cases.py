@@ -24,8 +24,10 @@ from top_k.shapes import SHAPES
 import jax_halfops as ho
 from jax_halfops._core import extension
 from jax_halfops._dot import native
+from jax_halfops._ragged.native import TARGET as RAGGED_TARGET
 
 DTYPES = [F16, BF16, F32]
+HAS_FUSED_DENSE, HAS_RAGGED = (x in extension.TARGETS for x in (native.BIAS_TARGET, RAGGED_TARGET))
 NO_GRAPHS = {"xla_gpu_graph_min_graph_size": 1 << 30}
 
 
@@ -222,7 +224,15 @@ def experts(tokens, k, width, count, dtype):
 
 
 def sample(rows, n, dtype):
-    """The filtered logits, and the tokens for given random words."""
+    """The tokens for given random words, the filtered logits, and the tokens for a key."""
+
+    def calls(logits, options, words):
+        key = jax.random.wrap_key_data(words[0])
+        return (
+            sample_oracle.drawn(logits, options, words),
+            sample_oracle.filtered(logits, options, "native"),
+            ho.sample(key, logits, **options, implementation="native"),
+        )
 
     def draw(rng):
         hard = np.stack(list(sample_oracle.hard_rows(n, dtype, rng.integers(1 << 30)).values()))
@@ -230,15 +240,12 @@ def sample(rows, n, dtype):
         return rng.choice(hard, rows), sample_oracle.random_options(rng, rows, n), words
 
     def check(results, logits, options, words):
-        sample_oracle.assert_filtered(results[1], logits, options)
-        sample_oracle.assert_drawn(*results, logits, options, words)
+        tokens, filtered, keyed = results
+        sample_oracle.assert_filtered(filtered, logits, options)
+        sample_oracle.assert_drawn(tokens, filtered, logits, options, words)
+        assert (dot_oracle.wide(filtered)[np.arange(rows), keyed] > -np.inf).all()
 
-    return Case(
-        f"sample({rows=}, {n=}, {dtype})",
-        lambda *x: (sample_oracle.drawn(*x), sample_oracle.filtered(*x[:2], "native")),
-        draw,
-        check,
-    )
+    return Case(f"sample({rows=}, {n=}, {dtype})", calls, draw, check)
 
 
 def one_of_each():
@@ -255,8 +262,8 @@ def one_of_each():
         dot("staggered_k", (1, 1), 48, 24, 513, TRANSPOSES[0], BF16),
         dot("vector", (3, 3), 1, 77, 300, TRANSPOSES[0], F16),
         dense(64, 256, 128, F16),
-        fused_dense((1, 1), 64, 256, 128, F16),
-        ragged(700, 136, 264, 5, BF16),
+        *[fused_dense((1, 1), 64, 256, 128, F16)] * HAS_FUSED_DENSE,
+        *[ragged(700, 136, 264, 5, BF16)] * HAS_RAGGED,
         experts(1100, 3, 16, 40, BF16),
         sample(2, 40001, BF16),
     ]
@@ -371,7 +378,7 @@ def _random_dot_general(rng):
 
 
 def _random_dense(rng):
-    if rng.random() < 0.5 and native.BIAS_TARGET in extension.TARGETS:
+    if rng.random() < 0.5 and HAS_FUSED_DENSE:
         sizes = (8 * _size(rng, 32) for _ in range(3))
         return fused_dense(pick(rng, (1, 1), (2, 2), (1, 2)), *sizes, pick(rng, F16, BF16))
     multiple = pick(rng, 1, 8)
@@ -388,6 +395,23 @@ def random_ragged(rng):
     return ragged(m, k, n, groups, *types, portable=pick(rng, False, False, True))
 
 
+def _random_ragged_dot(rng):
+    """The public function and its gradients, which pad odd widths and route by dtype."""
+    m, k, n, groups = (_size(rng, most) for most in (1000, 200, 200, 20))
+    dtype = pick(rng, *DTYPES)
+
+    def draw(rng):
+        sizes = ragged_oracle.random_sizes(rng, m, groups)
+        return *ragged_oracle.operands(rng, m, k, n, groups, dtype), sizes
+
+    return Case(
+        f"ragged_dot({m=}, {k=}, {n=}, {groups=}, {dtype})",
+        ragged_oracle.both_passes,
+        draw,
+        lambda results, *x: ragged_oracle.assert_exact(results, ragged_oracle.all_three(*x)),
+    )
+
+
 def _random_experts(rng):
     k, width = _size(rng, 16), pick(rng, 1, 8) * _size(rng, 300)
     return experts(
@@ -401,5 +425,5 @@ def _random_sample(rng):
 
 
 def at_random(rng):
-    rare = _random_dense, _random_dot_general, _random_experts, _random_sample
+    rare = _random_dense, _random_dot_general, _random_ragged_dot, _random_experts, _random_sample
     return pick(rng, *[_random_top_k, _random_gelu, _random_dot] * 3, *rare)(rng)
