@@ -21,7 +21,7 @@ CASES = {
     ),
     "filter_logits": (lambda x, **kw: ho.filter_logits(x, top_p=0.9, **kw), [(8, 999)], "sample"),
     "sample": (
-        lambda x, **kw: x * ho.sample(jax.random.key(0), x, top_p=0.9, **kw)[:, None],
+        lambda x, **kw: x[:, ho.sample(jax.random.key(0), x, top_p=0.9, **kw)],
         [(8, 999)],
         "sample",
     ),
@@ -32,7 +32,7 @@ CASES = {
     "large products": (ho.batched_dot, [(4, 2048, 1024), (4, 1024, 512)], "dot"),
     "odd products": (ho.batched_dot, [(4095, 4095), (4095, 4095)], "dot"),
     "dot_general": (
-        lambda a, b, **kw: ho.dot_general(a, b, ((2, 2), (0, 0)), **kw),
+        lambda a, b, **kw: ho.dot_general(a, b, (([2], [2]), ([0], [0])), **kw),
         [(100, 50, 30), (100, 20, 30)],
         "dot",
     ),
