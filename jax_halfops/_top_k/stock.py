@@ -20,6 +20,7 @@ Replacement = Callable[..., Any] | None
 
 # XLA sorts rows up to this length by a network, and longer ones by CUB's radix sort if it can.
 _SHORT_ROW = 1024
+_PAIR = 2  # XLA orders a row this short by one fused comparison.
 
 
 def _is_served(x: Any, k: Any, axis: int) -> bool:
@@ -40,21 +41,27 @@ def _size(x: Any) -> int:
     return math.prod(map(arguments.estimate, x.shape))
 
 
-def _selection_is_faster(x: Any, k: int, axis: int) -> bool:
+def _selection_is_faster(x: Any, k: int, axis: int, is_approximate: bool = False) -> bool:
     n = x.shape[axis]
-    if x.dtype in arguments.NATIVE_DTYPES:  # CUB sorts one long row on the whole GPU.
-        return not (x.dtype == jnp.float32 and _size(x) == n > 2**19 and k > n // 3)
-    pays_for_widening = x.dtype.itemsize > 1 or _size(x) >= 2**19
-    return pays_for_widening and k > 1 and (n <= _SHORT_ROW or k <= n // 16)
+    # For an approximate call, XLA has a reduction for k = 1, and a single launch for short rows.
+    if n <= _PAIR or (is_approximate and (k == 1 or (n <= 64 and _size(x) < 2**16))):
+        return False
+    if n <= _SHORT_ROW or k <= n // 16:
+        return True
+    is_one_long_row = x.dtype == jnp.float32 and _size(x) == n > 2**16
+    return jnp.issubdtype(x.dtype, jnp.floating) and not is_one_long_row  # CUB takes the others.
 
 
 def _sort_is_faster(keys: Any, axis: int, payloads: Sequence[Any]) -> bool:
-    n = keys.shape[axis]
-    if n <= _SHORT_ROW:
-        return n > 1 and _size(keys) >= 2**19
-    # CUB takes one payload at most, and XLA packs a float's index into a key twice as wide.
-    is_float_argsort = keys.dtype in arguments.NATIVE_DTYPES and any(map(_may_count, payloads))
-    return (is_float_argsort or len(payloads) > 1) and _size(keys) >= max(2 * n, 2**17)
+    n, size = keys.shape[axis], _size(keys)
+    if n <= _PAIR or size < 2**17:
+        return False
+    if n <= _SHORT_ROW or len(payloads) > 1:  # CUB takes one payload at most.
+        return True
+    if payloads and keys.dtype in arguments.NATIVE_DTYPES:  # XLA widens such keys, or has no CUB.
+        return size > n
+    # CUB gives a single row the whole GPU, and each of several rows one block.
+    return size > n and keys.dtype.itemsize > 1 and (size <= 16 * n or n <= 4096)
 
 
 def any_top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
@@ -69,10 +76,10 @@ def top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
 
 def approx_top_k(ctx: Any, *, k: Any, is_max_k: bool, **params: Any) -> Replacement:
     axis = params["reduction_dimension"]
-    ours = params["aggregate_to_topk"] and top_k(ctx, k=k, axis=axis)
-    if not (ours and _stays_on_its_devices(ctx, axis)):
+    ours = params["aggregate_to_topk"] and any_top_k(ctx, k=k, axis=axis)
+    if not (ours and _selection_is_faster(ctx.avals_in[0], k, axis, is_approximate=True)):
         return None
-    return functools.partial(ours, largest=is_max_k)
+    return functools.partial(ours, largest=is_max_k) if _stays_on_its_devices(ctx, axis) else None
 
 
 def _may_count(x: Any) -> bool:

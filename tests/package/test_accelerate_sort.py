@@ -30,7 +30,7 @@ def _accelerated():
 @pytest.fixture
 def _any_size(monkeypatch):
     for rule in ("_sort_is_faster", "_selection_is_faster"):
-        monkeypatch.setattr(stock, rule, lambda *_: True)
+        monkeypatch.setattr(stock, rule, lambda *_, **__: True)
 
 
 def assert_like_stock(call, *operands):
@@ -143,6 +143,28 @@ def test_other_calls_get_the_stock_program(call):
     ho.accelerate(False)
     assert ours == lowered(call, LARGE)
     assert not targets(ours)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("call", "dtype", "ours", "theirs"),
+    [
+        (jnp.sort, "float32", (2**17, 3), (2**17, 2)),
+        (jnp.sort, "float32", (128, 1024), (127, 1024)),
+        (jnp.sort, "float32", (16, 2**16), (17, 2**16)),
+        (jnp.sort, "float32", (2, 2**20), (1, 2**20)),
+        (jnp.argsort, "int32", (512, 4096), (512, 4097)),
+        (jnp.argsort, "uint8", (512, 1024), (512, 1025)),
+        (jnp.argsort, "float16", (512, 2**16), (1, 2**20)),
+        (lambda x: lax.top_k(x, 2), "float16", (512, 3), (512, 2)),
+        (lambda x: lax.top_k(x, 1000), "int32", (8, 16000), (8, 15999)),
+        (lambda x: lax.approx_max_k(x, 8), "float16", (16, 65), (16, 64)),
+        (lambda x: lax.approx_max_k(x, len(x)), "float16", (2, 4096), (1, 4096)),
+    ],
+)
+def test_the_shape_decides_whose_call_it_is(call, dtype, ours, theirs):
+    assert targets(lowered(call, jax.ShapeDtypeStruct(ours, dtype)))
+    assert not targets(lowered(call, jax.ShapeDtypeStruct(theirs, dtype)))
 
 
 @needs_kernels
