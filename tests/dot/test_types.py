@@ -70,7 +70,7 @@ def test_nor_does_alpha_when_the_sum_is_sharded():
         (2,), ("k",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
     )
     with jax.set_mesh(mesh):
-        x = jnp.full((2, 2), 1 / 16, F16, out_sharding=jax.P(None, "k"))
+        x = jax.device_put(np.full((2, 2), 1 / 16, F16), jax.P(None, "k"))
         dot = functools.partial(ho.batched_dot, alpha=100, transpose_b=True)
         for gradient in gradients(dot, (x, x), jnp.full((2, 2), 1024, F16)):
             assert_equal(gradient, np.full((2, 2), 12800))

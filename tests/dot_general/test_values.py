@@ -40,7 +40,7 @@ def test_every_term_of_a_random_contraction_counts_in_both_passes(choice, shuffl
     ("lhs", "rhs", "preferred"),
     [
         (BF16, BF16, "float32"),
-        (F16, F16, BF16),
+        (F32, F32, BF16),
         (F32, F32, F16),
         (F16, F32, F32),
         ("int8", "int8", "int32"),
