@@ -200,15 +200,13 @@ def _dense_accuracy() -> str:
     return _table(*columns, "Wrongly not finite", "At -inf, inf", rows=rows)
 
 
-def _programs() -> str:
+def _programs(results: Iterable[Result]) -> str:
     def row(x: Result) -> Iterator[str]:
         us, peaks = x["us"], x.get("peak_bytes", {})
         yield from (x["case"], _us(us["ours"]), _us(us["jax"]), _times(us["jax"] / us["ours"]))
-        yield from [" against ".join(f"{x / 1e9:.2f}" for x in peaks.values())] * has_memory
+        yield " against ".join(f"{x / 1e9:.1f}" for x in peaks.values())
 
-    results = load("wall_clock")["results"]
-    has_memory = any("peak_bytes" in x for x in results)
-    columns = ["Program", "With jax_halfops", "Stock JAX", "Speed-up", *["Peak GB"] * has_memory]
+    columns = "Program", "With jax_halfops, us", "Stock JAX, us", "Speed-up", "Peak GB"
     return _table(*columns, rows=map(row, results))
 
 
@@ -259,6 +257,7 @@ def _sampling() -> dict[str, str]:
 def _sections() -> dict[str, str]:
     report, sweeps = load("kernels"), load("sweeps")
     results = report["results"] + sweeps["results"]
+    programs = load("wall_clock")["results"]
     jax = f"JAX {report['environment']['jax']}"
     summary = [[f"`{name}`", *_spread(headline(op))] for op, name in OPS.items()]
     summary.insert(
@@ -274,9 +273,14 @@ def _sections() -> dict[str, str]:
         **{op: _cases(headline(op)) for op in OPS},
         "sweeps": _sweeps(results),
         "variations": _variations(sweeps["results"]),
-        "orders": _launches(x for x in results if x["suite"] in ("unsorted", "argsort")),
+        **{
+            suite: _cases([x for x in results if x["suite"] == suite])
+            for suite in ("unsorted", "argsort")
+        },
         "losses": _losses(results),
-        "programs": _programs(),
+        "switch": switch_table(load("switch_sweep")["results"]),
+        "programs": _programs(programs),
+        "models": _programs(x for x in programs if "peak_bytes" in x),
         "random_products": _random_products(load("dot_sweep")["results"]),
         "random_losses": _random_losses(load("dot_sweep")["results"]),
         "half_sums": _half_sums(),
