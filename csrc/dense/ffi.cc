@@ -8,6 +8,8 @@ namespace {
 
 using namespace halfops::dot;
 
+constexpr const char* kDense = "dense";
+
 Status DescribeBias(ffi::RemainingArgs rest, const Buffer& d, gpu::Gemm& gemm) {
   HALFOPS_RETURN_IF_ERROR(DescribeC(rest, d, 1, true, gemm));
   if (rest.empty() || rest.get<Buffer>(0)->element_count() != static_cast<size_t>(gemm.n)) {
@@ -37,7 +39,7 @@ Status GeluDot(gpu::Stream stream, Buffer a, Buffer b, ffi::RemainingArgs c, ffi
 }
 
 HALFOPS_CUSTOM_CALL(jax_halfops_bias_dot_v1, kHandle<BiasDot>, BindBlas(), kPrepare);
-HALFOPS_CUSTOM_CALL(jax_halfops_gelu_dot_v1, kHandle<GeluDot>,
+HALFOPS_CUSTOM_CALL(jax_halfops_gelu_dot_v1, (kHandle<GeluDot, kDense>),
                     BindOperands().Ret<ffi::BufferR1<ffi::U8>>(), kPrepare);
 
 }  // namespace

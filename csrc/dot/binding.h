@@ -97,8 +97,8 @@ inline Status RunBlas(gpu::Gemm gemm, int32_t arithmetic, Workspace workspace, g
 }
 
 // Gives a function that returns a Status the signature of a handler.
-template <auto kFunction>
-constexpr auto kHandle = [](auto... arguments) { return ToError(kOp, kFunction(arguments...)); };
+template <auto kFunction, const char* const& kName = kOp>
+constexpr auto kHandle = [](auto... arguments) { return ToError(kName, kFunction(arguments...)); };
 
 inline auto BindOperands() {
   return ffi::Ffi::Bind()

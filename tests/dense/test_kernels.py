@@ -70,3 +70,9 @@ def test_a_large_layer_is_right_with_and_without_an_infinity(k):
     for corner in (1, -np.inf):
         x[-1, -1] = corner
         assert_matches(np.asarray(dense(x, w, bias))[some], x[some], w, bias)
+
+
+def test_the_handler_names_dense_when_it_refuses():
+    x = np.ones((1, 8, 8), F16)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="dense: the bias must be one row"):
+        jax.block_until_ready(fused(x, x, x))
