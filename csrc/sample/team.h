@@ -11,8 +11,8 @@
 namespace halfops::sample {
 
 inline constexpr int kMaxThreads = 1024;
-inline constexpr int kMaxSpans =
-    1024;                              // More shorten the draw's last read, and cost shared memory.
+// More shorten the draw's last read, and cost shared memory.
+inline constexpr int kMaxSpans = 1024;
 inline constexpr int kBins = 2048;     // Fewer need more passes; more take longer to sum.
 inline constexpr int kStretch = 32;    // Bins that a block sums before the others read them.
 inline constexpr int kMaxList = 1024;  // More take longer to search than another pass does.

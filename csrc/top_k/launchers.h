@@ -85,10 +85,9 @@ struct RadixSelect {
 
   Pyramid pyramid;
   int level;
-  int parts;       // Blocks to a row.
-  int64_t groups;  // In: the k positions chosen on the level above, unless this is the top.
-  int64_t
-      winners;  // Out: the positions of this level's k best, ascending, unless they are results.
+  int parts;        // Blocks to a row.
+  int64_t groups;   // In: the k positions chosen on the level above, unless this is the top.
+  int64_t winners;  // Out: the k best's ascending positions, unless they are results.
   int64_t state;
 
   static constexpr int64_t StateBytes(int parts) { return 16 + (int64_t{parts} * (kBins + 2) * 4); }

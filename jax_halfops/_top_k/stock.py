@@ -41,7 +41,7 @@ def _size(x: Any) -> int:
     return math.prod(map(arguments.estimate, x.shape))
 
 
-def _selection_is_faster(x: Any, k: int, axis: int, is_approximate: bool = False) -> bool:
+def _selection_is_faster(x: Any, k: int, axis: int, is_approximate: bool) -> bool:
     n = x.shape[axis]
     # For an approximate call, XLA has a reduction for k = 1, and a single launch for short rows.
     if n <= _PAIR or (is_approximate and (k == 1 or (n <= 64 and _size(x) < 2**16))):
@@ -58,10 +58,11 @@ def _sort_is_faster(keys: Any, axis: int, payloads: Sequence[Any]) -> bool:
         return False
     if n <= _SHORT_ROW or len(payloads) > 1:  # CUB takes one payload at most.
         return True
+    if size == n:  # CUB gives a single row the whole GPU, and each of several rows one block.
+        return False
     if payloads and keys.dtype in arguments.NATIVE_DTYPES:  # XLA widens such keys, or has no CUB.
-        return size > n
-    # CUB gives a single row the whole GPU, and each of several rows one block.
-    return size > n and keys.dtype.itemsize > 1 and (size <= 16 * n or n <= 4096)
+        return True
+    return keys.dtype.itemsize > 1 and (size <= 16 * n or n <= 4096)
 
 
 def any_top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
@@ -69,17 +70,17 @@ def any_top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
     return ours if _is_served(ctx.avals_in[0], k, axis) else None
 
 
-def top_k(ctx: Any, *, k: Any, axis: int, **_: Any) -> Replacement:
+def top_k(ctx: Any, *, k: Any, axis: int, is_approximate: bool = False, **_: Any) -> Replacement:
     ours = any_top_k(ctx, k=k, axis=axis)
-    return ours if ours and _selection_is_faster(ctx.avals_in[0], k, axis) else None
+    return ours if ours and _selection_is_faster(ctx.avals_in[0], k, axis, is_approximate) else None
 
 
 def approx_top_k(ctx: Any, *, k: Any, is_max_k: bool, **params: Any) -> Replacement:
     axis = params["reduction_dimension"]
-    ours = params["aggregate_to_topk"] and any_top_k(ctx, k=k, axis=axis)
-    if not (ours and _selection_is_faster(ctx.avals_in[0], k, axis, is_approximate=True)):
+    ours = params["aggregate_to_topk"] and top_k(ctx, k=k, axis=axis, is_approximate=True)
+    if not (ours and _stays_on_its_devices(ctx, axis)):
         return None
-    return functools.partial(ours, largest=is_max_k) if _stays_on_its_devices(ctx, axis) else None
+    return functools.partial(ours, largest=is_max_k)
 
 
 def _may_count(x: Any) -> bool:
