@@ -58,7 +58,8 @@ int KeysPerThread(const Problem& problem, const gpu::Device& device, const Pyram
   const bool is_bound_by_work =
       half && problem.rows > device.multiprocessors && problem.n <= 192 * problem.k;
   // On a row that one warp can stream, a second warp costs more than selecting by bits does.
-  const bool saves_a_warp = problem.n < 8192 && CeilDiv(keys, gpu::kLanes * 2 * kPiece) == 2;
+  const bool saves_a_warp =
+      problem.Span() + kOverhang < 8192 && CeilDiv(keys, gpu::kLanes * 2 * kPiece) == 2;
   if (is_bound_by_work && saves_a_warp) return kWordKeys;
   return keys > kBlockKeys / 8 || is_bound_by_work ? 2 * kPiece : kPiece;
 }

@@ -36,7 +36,7 @@ BOUNDARIES = [
     ("bfloat16", 264, (1040, 40, "block"), (1041, 40, "two words")),
     ("bfloat16", 136, (2064, 50, "two words"), (2065, 50, "two pieces")),
     ("bfloat16", 136, (4096, 64, "two pieces"), (4097, 64, "bits")),
-    ("bfloat16", 48, (8191, 64, "bits"), (8192, 64, "two pieces")),
+    ("bfloat16", 48, (8168, 64, "bits"), (8169, 64, "two pieces")),
     ("bfloat16", 48, (9600, 50, "two pieces"), (9601, 50, "one piece")),
     ("float32", 72, (4112, 50, "block"), (4113, 50, "one piece")),
     ("float32", 1, (16400, 2048, "block"), (16401, 2048, "two words")),
