@@ -4,7 +4,6 @@ import argparse
 import collections
 import functools
 import itertools
-import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +15,7 @@ import jax
 from benchmarks.cases.dot import DTYPES, product_case
 from benchmarks.cases.dot_shapes import Shape, shapes, vocabularies
 from benchmarks.harness import record, timing
+from benchmarks.report import rules_table
 from jax_halfops._dot import paths
 from jax_halfops._dot.layout import Spec, with_one_batch_axis
 from jax_halfops._dot.problem import Problem
@@ -24,7 +24,7 @@ _DRAWS = 6000  # Enough for a few points of the rarest rule.
 
 
 class _Point(NamedTuple):
-    rule: str
+    rule: paths.Rule
     shape: Shape
     paths: list[str]  # With the rule, and without.
 
@@ -43,8 +43,8 @@ def _problem(shape: Shape) -> Problem:
     return seen[0]
 
 
-def _without(name: str | None) -> Any:
-    return mock.patch.object(paths, "RULES", [x for x in paths.RULES if x.name != name])
+def _without(rule: paths.Rule | None) -> Any:
+    return mock.patch.object(paths, "RULES", [x for x in paths.RULES if x != rule])
 
 
 def _decided(seed: int, most: int) -> list[_Point]:
@@ -52,12 +52,12 @@ def _decided(seed: int, most: int) -> list[_Point]:
     drawn = itertools.islice(shapes(seed), _DRAWS), itertools.islice(vocabularies(seed), 4 * most)
     for shape in itertools.chain(*drawn):
         choose = functools.partial(paths.choose_path, _problem(shape), allow_xla=True)
-        for rule in (x.name for x in paths.RULES if len(points[x.name]) < most):
+        for rule in (x for x in paths.RULES if len(points[x]) < most):
             with _without(rule):
                 other = choose()
             if other != choose():
                 points[rule].append(_Point(rule, shape, [choose(), other]))
-    return [point for each in points.values() for point in each]
+    return [point for rule in paths.RULES for point in points[rule]]
 
 
 def _lowered(point: _Point) -> list[jax.stages.Lowered]:
@@ -84,19 +84,16 @@ def main() -> str | None:
     points = _decided(arguments.seed, arguments.points)
     with ThreadPoolExecutor(16) as pool:
         compiled = [[pool.submit(x.compile) for x in _lowered(point)] for point in points]
-    results, gains = [], collections.defaultdict(list)
+    results = []
     for point, (*calls, inputs) in zip(points, compiled, strict=True):
         sets = timing.input_sets(inputs.result())
         us = [round(timing.time_jax(call.result(), sets).us, 2) for call in calls]
-        results.append(
-            {"rule": point.rule, "case": point.shape.name, "paths": point.paths, "us": us}
-        )
-        gains[point.rule].append(us[1] / us[0])
+        rule = {"rule": point.rule.name, "to": point.rule.path}
+        results.append(rule | {"case": point.shape.name, "paths": point.paths, "us": us})
         print(*results[-1].values(), flush=True)
         if arguments.output:
             record.save(arguments.output, results, seed=arguments.seed)
-    for rule, each in gains.items():
-        print(f"{rule:<24}{statistics.geometric_mean(each):.2f} times the speed, on {len(each)}")
+    print(rules_table(results))
     return None
 
 

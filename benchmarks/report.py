@@ -145,6 +145,30 @@ def _random_losses(results: list[Result]) -> str:
     return _table("Point", "Path", "default", "jax", "float32", rows=rows)
 
 
+def rules_table(results: list[Result]) -> str:
+    def row(rule: str, points: list[Result]) -> list[str]:
+        return [
+            rule,
+            f"`{points[0]['to']}`",
+            *_spread(points, lambda x: x["us"][1] / x["us"][0]),
+        ]
+
+    rules = collections.defaultdict(list)
+    for result in results:
+        rules[result["rule"]].append(result)
+    rows = (row(*each) for each in rules.items())
+    return _table("Rule", "To", "Points", "Least", "Geometric mean", "Most", rows=rows)
+
+
+def _dot_general() -> str:
+    results = load("dot_general")["results"]
+    rows = [
+        ["`dot_general`", *_spread(results)],
+        ["`batched_dot`", *_spread(results, lambda x: x["us"]["jax"] / x["us"]["batched_dot"])],
+    ]
+    return _table("Speed-up over JAX", "Cases", "Least", "Geometric mean", "Most", rows=rows)
+
+
 def switch_table(results: list[Result]) -> str:
     def row(call: str, points: list[Result]) -> Iterator[Any]:
         taken = [x for x in points if x["taken"]]
@@ -283,6 +307,7 @@ def _sections() -> dict[str, str]:
         "models": _programs(x for x in programs if "peak_bytes" in x),
         "random_products": _random_products(load("dot_sweep")["results"]),
         "random_losses": _random_losses(load("dot_sweep")["results"]),
+        "dot_general": _dot_general(),
         "half_sums": _half_sums(),
         "gelu_error": _gelu_error(),
         "dense_accuracy": _dense_accuracy(),

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -72,7 +73,15 @@ def _rows(other_dtype: bool) -> Iterator[Case]:
             yield product_case(product, f"{kind} {dtype} {shape}", bar_us)
 
 
+def _through_dot_general() -> Iterator[Case]:
+    ours = functools.partial(ho.dot_general, dimension_numbers=(([2], [1]), ([0], [0])))
+    for case in _rows(other_dtype=False):
+        peers = case.peers | {"batched_dot": case.ours}
+        yield replace(case, name=f"{case.name} dot_general", ours=ours, peers=peers, bar_us=None)
+
+
 SUITES = {
     "bars": functools.partial(_rows, other_dtype=False),
     "dtypes": functools.partial(_rows, other_dtype=True),
+    "dot_general": _through_dot_general,
 }
