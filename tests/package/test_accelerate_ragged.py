@@ -127,6 +127,8 @@ def test_sharded_columns_stay_on_their_devices(kind):
     lhs, rhs, _, sizes = operands(F16)
     call, columns = lax.ragged_dot, P(None, "x")
     if kind == "explicit":
+        if jax.__version_info__ < (0, 10, 1):
+            pytest.skip("lax.ragged_dot has no out_sharding")
         call = functools.partial(call, out_sharding=NamedSharding(mesh, columns))
     if kind == "manual":
         call = jax.shard_map(call, mesh=mesh, out_specs=columns, check_vma=False)

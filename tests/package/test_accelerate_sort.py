@@ -65,6 +65,9 @@ def test_zeros_are_equal_and_nans_are_last(row, order, dtype):
 @pytest.mark.parametrize(("n", "axis"), [(37, 0), (1030, 1), (17001, 1)])
 def test_hard_rows_and_their_payloads_sort_as_in_stock_jax(dtype, n, axis):
     keys = np.moveaxis(np.stack(list(oracle.hard_rows(n, n // 3, dtype).values())), 1, axis)
+    if dtype == "bfloat16" and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2):
+        # That sort rewrites the bits of a NaN, so it gets the NaNs that it would write.
+        keys = keys.astype(np.float32).astype(keys.dtype)
     payload = np.random.default_rng(0).standard_normal(keys.shape, np.float32)
 
     def call(keys, payload):
