@@ -56,6 +56,13 @@ def _table(*columns: str, rows: Iterable[Iterable[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
+def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups
+
+
 def _spread(results: list[Result], ratio: Callable[[Result], float] = speedup) -> list[str]:
     each = list(map(ratio, results))
     return [str(len(each)), *map(_times, (min(each), statistics.geometric_mean(each), max(each)))]
@@ -85,10 +92,8 @@ def _launches(results: Iterable[Result]) -> str:
 
 
 def _sweeps(results: list[Result]) -> str:
-    suites = collections.defaultdict(list)
-    for result in results:
-        if result["suite"] != "bars" and "jax" in result["us"]:
-            suites[f"{OPS[result['op']]}, `{result['suite']}`"].append(result)
+    compared = (x for x in results if x["suite"] != "bars" and "jax" in x["us"])
+    suites = _grouped(compared, lambda x: f"{OPS[x['op']]}, `{x['suite']}`")
     rows = ([name, *_spread(each)] for name, each in suites.items())
     return _table("Suite", "Cases", "Least", "Geometric mean", "Most", rows=rows)
 
@@ -127,9 +132,7 @@ def _random_products(results: list[Result]) -> str:
         for other in ("jax", "twin"):
             yield sum(is_slower(x["us"][name], x["us"][other]) for x in points)
 
-    families = collections.defaultdict(list)
-    for result in results:
-        families[result["case"].split()[0]].append(result)
+    families = _grouped(results, lambda x: x["case"].split()[0])
     rows = [row(family, "default", points) for family, points in families.items()]
     rows += [row("All", "default", results), row('All, with `"native"`', "native", results)]
     columns = ["Family", "Points", "To XLA", "Least", "Geometric mean", "Most"]
@@ -146,17 +149,10 @@ def _random_losses(results: list[Result]) -> str:
 
 
 def rules_table(results: list[Result]) -> str:
-    def row(rule: str, points: list[Result]) -> list[str]:
-        return [
-            rule,
-            f"`{points[0]['to']}`",
-            *_spread(points, lambda x: x["us"][1] / x["us"][0]),
-        ]
-
-    rules = collections.defaultdict(list)
-    for result in results:
-        rules[result["rule"]].append(result)
-    rows = (row(*each) for each in rules.items())
+    rows = (
+        [rule, f"`{points[0]['to']}`", *_spread(points, lambda x: x["us"][1] / x["us"][0])]
+        for rule, points in _grouped(results, lambda x: x["rule"]).items()
+    )
     return _table("Rule", "To", "Points", "Least", "Geometric mean", "Most", rows=rows)
 
 
@@ -177,9 +173,7 @@ def switch_table(results: list[Result]) -> str:
         yield sum(is_slower(x["us"]["ours"], x["us"]["jax"]) for x in taken)
         yield sum(is_slower(x["us"]["jax"], x["us"]["ours"]) for x in points if not x["taken"])
 
-    calls = collections.defaultdict(list)
-    for result in results:
-        calls[f"`{result['case'].split()[0]}`"].append(result)
+    calls = _grouped(results, lambda x: f"`{x['case'].split()[0]}`")
     columns = "Call", "Points", "Taken", "Least", "Geometric mean", "Most", "Slower"
     rows = (row(*each) for each in (calls | {"All": results}).items())
     return _table(*columns, "Left, though ours is faster", rows=rows)
