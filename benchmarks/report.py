@@ -301,6 +301,7 @@ def _sections() -> dict[str, str]:
         "models": _programs(x for x in programs if "peak_bytes" in x),
         "random_products": _random_products(load("dot_sweep")["results"]),
         "random_losses": _random_losses(load("dot_sweep")["results"]),
+        "rules": rules_table(load("dot_rules")["results"]),
         "dot_general": _dot_general(),
         "half_sums": _half_sums(),
         "gelu_error": _gelu_error(),
