@@ -28,17 +28,15 @@ class Experts(nn.Module):
         """The output, and a loss that is 1 when the loads are even."""
         width = x.shape[-1]
         matrices = nn.initializers.lecun_normal(batch_axis=0)
-        w_in = self.param("in", matrices, (self.count, width, 4 * width)).astype(jnp.bfloat16)
-        w_out = self.param("out", matrices, (self.count, 4 * width, width)).astype(jnp.bfloat16)
+        w_in = self.param("in", matrices, (self.count, width, 4 * width))
+        w_out = self.param("out", matrices, (self.count, 4 * width, width))
 
         shares = jax.nn.softmax(nn.Dense(self.count, name="router")(x))
         weights, experts = ho.top_k(shares, self.experts_per_token)
-        rows, routing = ho.dispatch(x.astype(jnp.bfloat16), experts, self.count)
-        rows = ho.fast_gelu(ho.ragged_dot(rows, w_in, routing.group_sizes))
-        rows = ho.ragged_dot(rows, w_out, routing.group_sizes)
-        y = ho.combine(rows, routing, weights)
+        # The layer rounds the float32 matrices to the dtype of its tokens.
+        y = ho.moe(x.astype(jnp.bfloat16), experts, weights, w_in, w_out, activation="gelu")
 
-        loads = routing.group_sizes / experts.size
+        loads = jax.nn.one_hot(experts, self.count).mean((0, 1))
         return y.astype(jnp.float32), self.count * loads @ shares.mean(0)
 
 

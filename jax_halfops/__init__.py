@@ -7,6 +7,7 @@ from jax_halfops._dot_general import dot_general
 from jax_halfops._experts import Routing, combine, dispatch
 from jax_halfops._export import export_checks
 from jax_halfops._gelu import fast_gelu
+from jax_halfops._moe import moe
 from jax_halfops._ragged import ragged_dot
 from jax_halfops._sample import filter_logits, sample
 from jax_halfops._top_k import top_k
@@ -23,6 +24,7 @@ __all__ = [
     "export_checks",
     "fast_gelu",
     "filter_logits",
+    "moe",
     "ragged_dot",
     "sample",
     "top_k",

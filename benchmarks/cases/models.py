@@ -68,6 +68,7 @@ class Mixture(NamedTuple):
     vocabulary: int = 32_000
     experts: int = 64
     experts_per_token: int = 8
+    is_fused: bool = True  # Whether `moe` takes the place of the three ops.
 
     def shapes(self) -> Weights:
         d, g = self.width, self.experts
@@ -96,6 +97,8 @@ class Mixture(NamedTuple):
     def _experts(self, ops: ModuleType, w: Weights, x: jax.Array) -> jax.Array:
         shares = jax.nn.softmax(jnp.matmul(x, w["router"], preferred_element_type=jnp.float32))
         shares, chosen = ops.top_k(shares, self.experts_per_token)
+        if self.is_fused:
+            return ops.moe(x, chosen, shares, w["up"], w["down"], activation="gelu")
         rows, routing = ops.dispatch(x, chosen, self.experts)
         rows = ops.fast_gelu(ops.ragged_dot(rows, w["up"], routing.group_sizes))
         return ops.combine(ops.ragged_dot(rows, w["down"], routing.group_sizes), routing, shares)

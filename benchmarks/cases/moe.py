@@ -14,7 +14,6 @@ import jax_halfops as ho
 from benchmarks.cases.experts import checker
 from benchmarks.cases.ragged import SKEW_ALLOWANCE, normal
 from benchmarks.harness.case import BARS_US, Case
-from jax_halfops._moe import moe
 
 
 class Row(NamedTuple):
@@ -52,7 +51,7 @@ def _three_ops(x: Any, experts: Any, weights: Any, w_in: Any, w_out: Any, transp
     return ho.combine(dot(jax.nn.silu(gate) * up, w_out), routing, weights)
 
 
-def program(row: Row, experts_layer: Callable[..., Any] = moe) -> Callable[..., Any]:
+def program(row: Row, experts_layer: Callable[..., Any] = ho.moe) -> Callable[..., Any]:
     def layer(x: Any, router: Any, w_in: Any, w_out: Any, **options: Any) -> jax.Array:
         logits = (x @ router).astype(jnp.float32)
         scores, chosen = ho.top_k(logits if row.is_decoding else jax.nn.softmax(logits), row.k)
@@ -103,7 +102,7 @@ def _routed(row: Row, label: str, route: Callable[..., Any], share: int, factor:
         _case(row),
         name=f"{row.name}, {label}",
         inputs=lambda key: normal(key, shapes),
-        ours=by(moe),
+        ours=by(ho.moe),
         check=checker(by(_three_ops)),
         peers={"three ops": by(_three_ops)},
         bar_us=factor * BARS_US[row.name],

@@ -149,7 +149,9 @@ def training(mixture: models.Mixture, encoder: models.Encoder) -> Iterator[Progr
         bar=1 / 5,
         is_accelerated=True,
     )
-    yield step(f"{name}, our ops", mixture, ho, ops=("experts", "gelu"), bar=1 / 5)
+    yield step(f"{name}, moe", mixture, ho, ops=("moe",), bar=1 / 5)
+    unfused = mixture._replace(is_fused=False)
+    yield step(f"{name}, three ops", unfused, ho, ops=("experts", "gelu"), bar=1 / 5)
     yield step(
         f"ViT-Base on {encoder.batch} x {encoder.tokens} tokens", encoder, ho, ops=("dot", "gelu")
     )
@@ -190,7 +192,7 @@ def examples() -> Iterator[Program]:
         "experts, 20 steps on 16384 tokens of width 512",
         lambda: _training_data(16384, 512),
         *both(experts, _train, steps=20),
-        ops=("experts", "gelu"),
+        ops=("moe",),
         tolerance=0.02,
     )
 

@@ -28,6 +28,21 @@ def combine(rows: jax.Array, routing: Routing, weights: jax.Array | None = None)
     return (terms if weights is None else terms * weights[..., None]).sum(1).astype(rows.dtype)
 
 
+def moe(
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    w_in: jax.Array,
+    w_out: jax.Array,
+    *,
+    activation: str,
+) -> jax.Array:
+    """With no gate."""
+    rows, routing = dispatch(x, experts, len(w_in))
+    rows = getattr(jax.nn, activation)(ragged_dot(rows, w_in.astype(x.dtype), routing.group_sizes))
+    return combine(ragged_dot(rows, w_out.astype(x.dtype), routing.group_sizes), routing, weights)
+
+
 def fast_gelu(
     x: jax.Array, bias: jax.Array | None = None, *, approximate: bool = True
 ) -> jax.Array:

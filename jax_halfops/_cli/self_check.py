@@ -98,8 +98,40 @@ def _trials(batch: int) -> Iterator[_Trial]:
         dense_is_right,
     )
 
+    yield _moe_trial(tokens, normal(x.dtype, 8, 256, 256), normal(x.dtype, 8, 128, 256), rng)
     yield _experts_trial(tokens, normal(jnp.bfloat16, 16, 256, 256) / 16, rng)
     yield _sample_trial(logits)
+
+
+def _moe_trial(
+    x: np.ndarray, w_in: np.ndarray, w_out: np.ndarray, rng: np.random.Generator
+) -> _Trial:
+    """A SwiGLU layer in which each token chooses two experts."""
+    w_in, w_out = ((w / 16).astype(x.dtype) for w in (w_in, w_out))
+    experts = rng.integers(len(w_in), size=(*x.shape[:-1], 2), dtype=np.int32)
+    weights = rng.random(experts.shape, np.float32)
+
+    def stock(
+        x: jax.Array, experts: jax.Array, weights: jax.Array, w_in: jax.Array, w_out: jax.Array
+    ) -> jax.Array:
+        order = jnp.argsort(experts.ravel())
+        sizes = jnp.bincount(experts.ravel(), length=len(w_in))
+        rows = jax.lax.ragged_dot(x.reshape(-1, x.shape[-1])[order // 2], w_in, sizes)
+        gate, up = jnp.split(rows, 2, -1)
+        rows = jax.lax.ragged_dot(jax.nn.silu(gate) * up, w_out, sizes)
+        terms = rows[jnp.argsort(order).reshape(experts.shape)].astype(weights.dtype)
+        return (terms * weights[..., None]).sum(-2).astype(x.dtype)
+
+    def is_right(y: np.ndarray, rows: np.ndarray) -> bool:
+        gate, up = np.split(x[rows, None].astype(np.float64) @ w_in.astype(np.float64), 2, -1)
+        outputs = (gate / (1 + np.exp(-gate)) * up) @ w_out.astype(np.float64)
+        chosen = np.take_along_axis(outputs.swapaxes(1, 2), experts[rows, ..., None], 2)
+        exact = (chosen * weights[rows, ..., None]).sum(2)
+        errors = np.linalg.norm(y.astype(np.float64) - exact, axis=-1)
+        return bool((errors <= 2**-6 * np.linalg.norm(exact, axis=-1)).all())
+
+    name = f"moe          bfloat16[{len(x)},256,256], 2 of {len(w_in)}"
+    return _Trial(name, (x, experts, weights, w_in, w_out), ho.moe, stock, is_right)
 
 
 def _experts_trial(x: np.ndarray, w: np.ndarray, rng: np.random.Generator) -> _Trial:

@@ -54,6 +54,12 @@ def moe(
 
     Returns:
       An array with the shape, dtype and sharding of `x`.
+
+    >>> x, experts = jnp.ones((2, 4)), jnp.array([[2, 0], [1, -1]])
+    >>> weights = jnp.array([[0.25, 0.75], [0.5, 0.5]])
+    >>> w_in, w_out = jnp.ones((3, 4, 2 * 8)), jnp.ones((3, 8, 4))
+    >>> ho.moe(x, experts, weights, w_in, w_out, activation=jax.nn.relu).tolist()
+    [[128.0, 128.0, 128.0, 128.0], [64.0, 64.0, 64.0, 64.0]]
     """
     x = arguments.array(_OP, "x", x)
     _check_floats("x", x)

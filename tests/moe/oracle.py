@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from dot.oracle import F16, F32, wide
 
-from jax_halfops._moe import moe
+import jax_halfops as ho
 
 ARRANGEMENTS = ["no gate", "halves", "interleaved", "pair"]
 
@@ -68,7 +68,7 @@ def arranged(arrays, arrangement, transpose=False):
 
 
 def ours(arrays, choices, arrangement="halves", transpose=False, **options):
-    return moe(experts=choices, **arranged(arrays, arrangement, transpose), **options)
+    return ho.moe(experts=choices, **arranged(arrays, arrangement, transpose), **options)
 
 
 def by_loop(arrays, choices, arrangement="halves", activation=jax.nn.silu):

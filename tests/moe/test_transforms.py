@@ -12,7 +12,6 @@ from jax import lax
 from ragged.oracle import IMPLEMENTATIONS
 
 import jax_halfops as ho
-from jax_halfops._moe import moe
 from moe import oracle
 
 pytestmark = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -58,7 +57,7 @@ def test_the_backward_pass_gets_only_the_operands_the_routing_and_the_pre_activa
     def layer(x, weights, w_in, w_out, b_out):
         choices = jnp.zeros((tokens, k), jnp.int32)
         options = {"activation": activation, "implementation": implementation}
-        return moe(x, choices, weights, w_in, w_out, b_out=b_out, **options)
+        return ho.moe(x, choices, weights, w_in, w_out, b_out=b_out, **options)
 
     kept = jax.tree.leaves(jax.eval_shape(lambda *x: jax.vjp(layer, *x)[1], *operands))
     floats = {(x.shape, x.dtype) for x in kept if x.dtype != np.int32}

@@ -10,7 +10,6 @@ from dot.oracle import BF16, F16, F32, rms, wide
 from ragged.oracle import IMPLEMENTATIONS
 
 import jax_halfops as ho
-from jax_halfops._moe import moe
 from moe import oracle, transformers_reference, whole_numbers
 
 each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -84,7 +83,7 @@ def activated(z, h, **options):
     """The activation of one pre-activation, which the bias brings in."""
     zeros, w_out = np.zeros((1, h, z.size), F32), np.eye(h, dtype=F32)[None]
     with jax.default_matmul_precision("highest"):
-        return moe(np.zeros(h, F32), np.int32([0]), None, zeros, w_out, b_in=z[None], **options)
+        return ho.moe(np.zeros(h, F32), np.int32([0]), None, zeros, w_out, b_in=z[None], **options)
 
 
 def test_gpt_oss_clamps_an_interleaved_gate():
@@ -103,7 +102,7 @@ def test_router_weights_scale_the_bias_and_get_a_gradient_at_zero():
     def layer(weights, products, bias):
         w_in, w_out = np.ones((2, 1, 1), F32), np.float32(products).reshape(2, 1, 1)
         options = {"activation": lambda z: z, "b_out": np.float32(bias)[:, None]}
-        return moe(np.ones(1, F32), np.int32([0, 1]), weights, w_in, w_out, **options)[0]
+        return ho.moe(np.ones(1, F32), np.int32([0, 1]), weights, w_in, w_out, **options)[0]
 
     assert layer(np.float32([0.25, 0.5]), [2, 4], [10, 20]) == 15
     gradient = jax.grad(lambda w: 2 * layer(w, [3, 5], [0, 0]))(np.float32([0, -0.5]))
@@ -119,7 +118,7 @@ def test_it_matches_transformers(family):
         b_in, b_out = (recorded[f"{family}.{name}_bias"] for name in names[3:])
         options = {"activation": "gpt_oss", "interleaved": True, "b_in": b_in, "b_out": b_out}
     with jax.default_matmul_precision("highest"):
-        y = moe(*(recorded[f"{family}.{name}"] for name in names), **options)
+        y = ho.moe(*(recorded[f"{family}.{name}"] for name in names), **options)
     np.testing.assert_allclose(y, recorded[f"{family}.y"], rtol=1e-4, atol=1e-4)
 
 
@@ -143,7 +142,7 @@ def test_a_side_may_be_empty(shape):
 
 def test_a_transpose_of_the_fused_backward_pass_is_refused():
     def layer(bias):
-        return moe(**VALID, b_out=bias)
+        return ho.moe(**VALID, b_out=bias)
 
     def transposed(bias):
         y, pullback = jax.vjp(layer, bias)
@@ -191,4 +190,4 @@ PAIR = (ones(3, 16, 8),) * 2
 )
 def test_bad_arguments_get_an_error_that_names_the_op(change, error, message):
     with pytest.raises(error, match=f"moe: .*{message}"):
-        moe(**VALID | change)
+        ho.moe(**VALID | change)

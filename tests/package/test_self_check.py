@@ -18,7 +18,7 @@ def test_it_names_the_implementation_and_passes_each_op():
     live = "native" if jax.default_backend() == "gpu" else "XLA, because the kernels need"
     assert f"implementation: {live}" in done.stdout
     passed = [line.split()[0] for line in done.stdout.splitlines() if " ok " in line]
-    assert passed == ["top_k", "fast_gelu", "batched_dot", "dense", "experts", "sample"]
+    assert passed == ["top_k", "fast_gelu", "batched_dot", "dense", "moe", "experts", "sample"]
     assert "Traceback" not in done.stderr
 
 
@@ -39,6 +39,7 @@ def test_it_does_not_advise_installing_what_is_installed():
         ("fast_gelu", lambda y: y * 1.02),
         ("batched_dot", lambda d: d.at[-1, -1, -1].add(0.25)),
         ("dense", lambda y: y * 1.04),
+        ("moe", lambda y: y * 1.02),
         ("combine", lambda y: y * 1.02),
         ("sample", lambda tokens: tokens + 1),
     ],

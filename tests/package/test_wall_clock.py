@@ -46,10 +46,11 @@ def models(wall_clock, monkeypatch):
 @pytest.mark.usefixtures("models")
 def test_a_training_step_agrees_with_the_stock_one_and_gives_its_memory(wall_clock, tmp_path):
     path = tmp_path / "times.json"
-    assert wall_clock.main(["our ops", "ViT", "--seconds", "0", "--output", str(path)]) is None
+    cases = "moe", "three ops", "ViT"
+    assert wall_clock.main([*cases, "--seconds", "0", "--output", str(path)]) is None
     results = json.loads(path.read_text("utf-8"))["results"]
     weights = 2 * 4 * 64 * 64 * 4  # Attention's alone, in float32.
-    assert [x > 6 * weights for each in results for x in each["peak_bytes"].values()] == [True] * 4
+    assert [x > 6 * weights for each in results for x in each["peak_bytes"].values()] == [True] * 6
 
 
 @pytest.mark.usefixtures("models")

@@ -10,7 +10,7 @@ from dot.oracle import BF16, F16, F32
 from jax import P
 from moe import oracle
 
-from jax_halfops._moe import moe
+import jax_halfops as ho
 from sharding import hlo
 from sharding.cases import four_h100s, needs_cuda_compiler
 
@@ -39,7 +39,7 @@ def without_flags(given):
 
 def layer(arrangement, given, choices, activation="silu"):
     flags = {"interleaved": arrangement == "interleaved", "activation": activation}
-    return moe(experts=choices, **given, **flags)
+    return ho.moe(experts=choices, **given, **flags)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_what_four_h100s_send_each_other(kind, tokens, experts, hidden, rows, fo
     given["w_out"] = struct((G, H, D), BF16, experts, hidden)
 
     def interleaved(given, choices):
-        return moe(experts=choices, **given, interleaved=True)
+        return ho.moe(experts=choices, **given, interleaved=True)
 
     programs = [
         (interleaved, (given, choices), forward),
