@@ -8,11 +8,13 @@ from jax_halfops._experts import Routing, combine, dispatch
 from jax_halfops._export import export_checks
 from jax_halfops._gelu import fast_gelu
 from jax_halfops._moe import moe
+from jax_halfops._quantized import Quantized, quantize
 from jax_halfops._ragged import ragged_dot
 from jax_halfops._sample import filter_logits, sample
 from jax_halfops._top_k import top_k
 
 __all__ = [
+    "Quantized",
     "Routing",
     "accelerate",
     "accelerate_top_k",
@@ -25,6 +27,7 @@ __all__ = [
     "fast_gelu",
     "filter_logits",
     "moe",
+    "quantize",
     "ragged_dot",
     "sample",
     "top_k",

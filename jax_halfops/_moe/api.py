@@ -1,6 +1,7 @@
 """moe: checks its arguments, and finds how the matrices are arranged."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_halfops._core import arguments, dtypes
-from jax_halfops._core.arguments import Implementation, describe
+from jax_halfops._core.arguments import Implementation
 from jax_halfops._experts.api import check_choices
 from jax_halfops._moe import activations
 from jax_halfops._moe.activations import Activation, Function
 from jax_halfops._moe.layout import Arrangement, Experts, Operands, Projection, Spec
 from jax_halfops._moe.primitive import whole_layer
+from jax_halfops._quantized.matrices import Quantized, describe, operand
 
 _OP = "moe"
+MatricesLike = ArrayLike | Quantized
 OneOrTwo = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 
@@ -23,8 +26,8 @@ def moe(
     x: ArrayLike,
     experts: ArrayLike,
     weights: ArrayLike | None,
-    w_in: OneOrTwo,
-    w_out: ArrayLike,
+    w_in: MatricesLike | tuple[MatricesLike, MatricesLike],
+    w_out: MatricesLike,
     *,
     activation: str | Function | tuple[Function, Function] = "silu",
     b_in: OneOrTwo | None = None,
@@ -42,7 +45,7 @@ def moe(
       weights: the router's, `[..., k]`, or None for ones.
       w_in: `[g, d, h]` for a layer with no gate; `[g, d, 2h]`, with the gate's half first; or a
         pair `(gate, up)` of `[g, d, h]`.
-      w_out: `[g, h, d]`.
+      w_out: `[g, h, d]`. It and those of `w_in` may each be `Quantized`, with `transpose`.
       activation: "silu", "gelu" (the tanh approximation), "gpt_oss", or an elementwise function f.
         A gated layer computes `f(gate) * up`, or `f(gate) * g(up)` for a pair of functions. They
         receive float32. The names, `jax.nn.silu` and `jax.nn.gelu` are fused, and so faster.
@@ -63,19 +66,25 @@ def moe(
     """
     x = arguments.array(_OP, "x", x)
     _check_floats("x", x)
-    matrices = _one_or_two("w_in", w_in)
+    transpose = arguments.flag(_OP, "transpose", transpose)
+    as_matrices = functools.partial(operand, flag="transpose", is_transposed=transpose)
+    matrices = _one_or_two("w_in", w_in, as_matrices)
     biases = [None] * len(matrices) if b_in is None else _one_or_two("b_in", b_in)
     if len(biases) != len(matrices):
         wanted = "a pair (gate, up)" if len(matrices) == 2 else "one array"
         raise ValueError(f"{_OP}: b_in must be arranged like w_in, which is {wanted}")
-    down = Projection(arguments.array(_OP, "w_out", w_out), _optional("b_out", b_out))
+    down = Projection(as_matrices(_OP, "w_out", w_out), _optional("b_out", b_out))
     layers = Experts(tuple(map(Projection, matrices, biases)), down)
-    transpose = arguments.flag(_OP, "transpose", transpose)
     resolved = activations.resolve(activation)
     interleaved = arguments.flag(_OP, "interleaved", interleaved)
     choices, shares = _routing(x, experts, weights)
     arrangement = _arrangement(x, layers, resolved, interleaved, transpose)
     implementation = arguments.implementation(_OP, implementation, x.dtype)
+    if implementation == "native" and layers.are_quantized and x.dtype == jnp.float32:
+        raise TypeError(
+            f"{_OP}: implementation='native' takes quantized matrices with float16 or bfloat16 "
+            f"tokens, not {describe(x)}; cast them, or use implementation=None"
+        )
     spec = Spec(
         arrangement,
         resolved.checked(down.matrices.shape[2 if transpose else 1]),
@@ -90,20 +99,24 @@ def _optional(name: str, value: Any) -> jax.Array | None:
     return None if value is None else arguments.array(_OP, name, value)
 
 
-def _one_or_two(name: str, value: Any) -> list[jax.Array]:
+def _one_or_two(name: str, value: Any, read: Callable[..., Any] = arguments.array) -> list[Any]:
     if not isinstance(value, tuple | list):
-        return [arguments.array(_OP, name, value)]
+        return [read(_OP, name, value)]
     if len(value) != 2:
         raise ValueError(
             f"{_OP}: {name} must be one array or a pair (gate, up), got {len(value)} items; "
             "use jnp.stack for one array of all the experts"
         )
-    return [arguments.array(_OP, name, each) for each in value]
+    return [read(_OP, name, each) for each in value]
 
 
 def _check_floats(name: str, x: jax.Array) -> None:
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize == 1:
-        cure = "multiply quantized values by their scales" if name.startswith("w_") else "cast it"
+        cure = (
+            "pass quantized values with their scales, as ho.Quantized"
+            if name.startswith("w_")
+            else "cast it"
+        )
         raise TypeError(
             f"{_OP}: {name} must be floats of 16 bits or more, got {describe(x)}; {cure}"
         )
@@ -130,7 +143,8 @@ def _routing(x: jax.Array, experts: Any, weights: Any) -> tuple[jax.Array, jax.A
 def _widths(projection: Projection, name: str, transpose: bool) -> tuple[Any, Any, Any]:
     """The experts, the inputs and the outputs."""
     matrices = projection.matrices
-    _check_floats(f"w_{name}", matrices)
+    if not isinstance(matrices, Quantized):
+        _check_floats(f"w_{name}", matrices)
     if matrices.ndim != 3:
         raise ValueError(
             f"{_OP}: w_{name} must hold a matrix for each expert, got {describe(matrices)}; "

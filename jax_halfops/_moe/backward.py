@@ -12,6 +12,8 @@ from jax import lax
 from jax_halfops._core.dtypes import widened
 from jax_halfops._moe import steps
 from jax_halfops._moe.layout import Experts, Operands, Projection, Routing, Spec
+from jax_halfops._quantized.matrices import Matrices, Quantized
+from jax_halfops._quantized.primitive import gradients as of_quantized
 from jax_halfops._ragged.native import ALIGNED_WIDTH
 
 _TERMS = 4  # Three halves hold a float32's digits. In float16, a tiny one needs another.
@@ -32,8 +34,17 @@ def _as_terms(x: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, np.ndarray]:
 
 
 def _of_matrices(
-    spec: Spec, routing: Routing, inputs: jax.Array, outputs: jax.Array, gathers_outputs: bool
-) -> jax.Array:
+    spec: Spec,
+    routing: Routing,
+    matrices: Matrices,
+    inputs: jax.Array,
+    outputs: jax.Array,
+    gathers_outputs: bool,
+) -> Matrices:
+    if isinstance(matrices, Quantized):
+        rows = steps.gather(spec, routing, outputs if gathers_outputs else inputs)
+        pair = (inputs, rows) if gathers_outputs else (rows, outputs)
+        return of_quantized(matrices, *pair, routing.sizes, spec.precision)
     pair = (outputs, inputs) if spec.transpose else (inputs, outputs)
     gathers_rhs = gathers_outputs != spec.transpose
     return steps.weight_gradient(spec, routing, *pair, gathers_rhs=gathers_rhs, dtype=inputs.dtype)
@@ -77,12 +88,12 @@ def backward(
     if d_weights is not None and (b_out := given.experts.down.bias) is not None:
         d_weights += _through_b_out(choices, b_out, dy)
     d_down = Projection(
-        _of_matrices(spec, routing, weighted, dy, gathers_outputs=True),
+        _of_matrices(spec, routing, down.matrices, weighted, dy, gathers_outputs=True),
         None if down.bias is None else _of_b_out(spec, routing, shares, dy),
     )
     d_up = tuple(
         Projection(
-            _of_matrices(spec, routing, x, rows, gathers_outputs=False),
+            _of_matrices(spec, routing, each.matrices, x, rows, gathers_outputs=False),
             None if each.bias is None else steps.sum_by_expert(spec, routing, rows),
         )
         for each, rows in zip(up, dz, strict=True)

@@ -103,7 +103,10 @@ def _flat_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array,
 _flat_layer.defjvp(_flat_layer_jvp, symbolic_zeros=True)
 
 
-def _has_kernels(x: jax.Array, w_out: jax.Array) -> bool:
+def _has_kernels(x: jax.Array, experts: Experts) -> bool:
+    if experts.are_quantized:
+        return False
+    w_out = experts.down.matrices
     if any(jax.export.is_symbolic_dim(size) or size == 0 for size in w_out.shape):
         return False
     return x.dtype.itemsize == 2 and all(size % ALIGNED_WIDTH == 0 for size in w_out.shape[1:])
@@ -118,7 +121,7 @@ def layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     choices, flat, weights = jax.tree.map(
         lambda each: each.reshape(tokens, each.shape[-1]), (choices, x, weights)
     )
-    has_kernels = spec.implementation != "xla" and _has_kernels(x, experts.down.matrices)
+    has_kernels = spec.implementation != "xla" and _has_kernels(x, experts)
     given = Operands(flat, weights, experts)
     spec = _on_auto_axes(spec._replace(has_kernels=has_kernels), choices, given)
     if not spec.activation.is_named:

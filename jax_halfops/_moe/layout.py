@@ -10,13 +10,14 @@ With g experts, tokens of width d and a hidden width h, the columns of `w_in` ar
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from jax_halfops._core.arguments import Implementation
 from jax_halfops._core.dtypes import widened
 from jax_halfops._moe.activations import Activation
+from jax_halfops._quantized.matrices import Quantized
 from jax_halfops._ragged.native import Kernel
 
 
@@ -45,13 +46,18 @@ class Arrangement(enum.IntEnum):
 
 
 class Projection(NamedTuple):
-    matrices: jax.Array  # [g, inputs, outputs], or transposed.
+    matrices: Any  # [g, inputs, outputs], or transposed, as a `Quantized` always is.
     bias: jax.Array | None  # [g, outputs].
 
 
 class Experts(NamedTuple):
     up: tuple[Projection, ...]  # Two for a pair, and else one.
     down: Projection
+
+    @property
+    def are_quantized(self) -> bool:
+        """Whether any of the matrices are."""
+        return any(isinstance(each.matrices, Quantized) for each in (*self.up, self.down))
 
 
 class Operands(NamedTuple):
@@ -62,10 +68,12 @@ class Operands(NamedTuple):
     experts: Experts
 
     def for_kernels(self) -> Self:
-        """With matrices in the dtype of `x`, and biases in that of the sums."""
+        """With plain matrices in the dtype of `x`, and biases in that of the sums."""
 
         def cast(each: Projection) -> Projection:
             bias = None if each.bias is None else each.bias.astype(widened(self.x.dtype))
+            if isinstance(each.matrices, Quantized):
+                return Projection(each.matrices, bias)
             return Projection(each.matrices.astype(self.x.dtype), bias)
 
         up, down = self.experts

@@ -12,6 +12,8 @@ from jax_halfops._core import sharding
 from jax_halfops._moe.auto_axes import mesh_of, narrowed_alike
 from jax_halfops._moe.layer import layer
 from jax_halfops._moe.layout import Arrangement, Experts, Operands, Projection, Spec
+from jax_halfops._quantized import division
+from jax_halfops._quantized.division import halves
 
 
 def _axes(x: jax.Array, dimension: int) -> sharding.Axes:
@@ -22,16 +24,15 @@ def _axes(x: jax.Array, dimension: int) -> sharding.Axes:
 def _as_pair(spec: Spec, experts: Experts) -> tuple[Spec, Experts]:
     """Halves that were sharded along their columns would part each gate from its up column."""
     axis, (joined,) = 1 if spec.transpose else 2, experts.up
-
-    def halves(x: jax.Array | None, axis: int) -> Any:
-        if x is None:
-            return None, None
-        given = jax.typeof(x).sharding
-        kept = (None if i == axis else e for i, e in enumerate(sharding.partitions(given.spec)))
-        return jnp.split(jax.reshard(x, given.update(spec=jax.P(*kept))), 2, axis)
-
     up = tuple(map(Projection, halves(joined.matrices, axis), halves(joined.bias, 1)))
     return spec._replace(arrangement=Arrangement.PAIR), experts._replace(up=up)
+
+
+def _divides_hidden(spec: Spec, experts: Experts, parts: int) -> bool:
+    """Quantized matrices part only between blocks."""
+    up_parts = parts * (2 if spec.arrangement == Arrangement.HALVES else 1)
+    ups = (division.divides(each.matrices, 1, up_parts) for each in experts.up)
+    return all(ups) and division.divides(experts.down.matrices, 2, parts)
 
 
 def across_devices(
@@ -51,8 +52,10 @@ def across_devices(
     if spec.activation.holds_explicit or (has_tangents and jax.typeof(x).manual_axis_type.varying):
         whole = jax.reshard((choices, given), jax.NamedSharding(mesh, jax.P()))
         return jax.reshard(layer(spec, *whole), like_x)
-    w_out = experts.down.matrices
+    w_out = jax.tree.leaves(experts.down.matrices)[0]
     by_expert, by_hidden = _axes(w_out, 0), _axes(w_out, 2 if spec.transpose else 1)
+    if not _divides_hidden(spec, experts, division.devices(mesh, by_hidden)):
+        by_hidden = ()
     if by_hidden and spec.arrangement == Arrangement.HALVES:
         spec, experts = _as_pair(spec, experts)
     summed = by_expert + by_hidden
@@ -61,7 +64,8 @@ def across_devices(
 
     def labels_of(projection: Projection, inputs: str | None, outputs: str | None) -> list[Any]:
         matrices = ["g", outputs, inputs] if spec.transpose else ["g", inputs, outputs]
-        return [matrices] + [["g", outputs]] * (projection.bias is not None)
+        each = division.labels(projection.matrices, matrices)
+        return each + [["g", outputs]] * (projection.bias is not None)
 
     whole = choices, Operands(x, weights, experts)
     operands = jax.tree.leaves(whole)

@@ -1,8 +1,9 @@
 """The steps of an expert layer, on `dispatch`, `ragged_dot` and `combine`.
 
 Those that are `fused` have a twin in `native`, which gathers inside its product. Tokens are
-`[tokens, d]` and rows `[tokens * k, ...]`. Matrices have the tokens' dtype, and biases have that of
-the sums. So do `shares`, the router's weight for each row. csrc/moe/gate.h defines z, A and G.
+`[tokens, d]` and rows `[tokens * k, ...]`. Matrices are quantized or have the tokens' dtype, and
+biases have that of the sums. So do `shares`, the router's weight for each row. csrc/moe/gate.h
+defines z, A and G.
 """
 
 from collections.abc import Sequence
@@ -19,15 +20,16 @@ from jax_halfops._experts.primitive import move, order
 from jax_halfops._moe import native
 from jax_halfops._moe.fusion import fused
 from jax_halfops._moe.layout import Experts, Projection, Routing, Spec
+from jax_halfops._quantized.matrices import Matrices
+from jax_halfops._quantized.primitive import product
 from jax_halfops._ragged import layout as ragged
-from jax_halfops._ragged.primitive import product
 
 
 def _move(spec: Spec, places: jax.Array, arrays: dict[Role, jax.Array], to: Role) -> jax.Array:
     return move(places, arrays, to, batch_rank=0, implementation=spec.implementation)
 
 
-def _gather(spec: Spec, routing: Routing, x: jax.Array) -> jax.Array:
+def gather(spec: Spec, routing: Routing, x: jax.Array) -> jax.Array:
     return _move(spec, routing.places, {Role.TOKENS: x}, Role.ROWS)
 
 
@@ -66,7 +68,8 @@ def _kind(spec: Spec) -> ragged.Kind:
 
 
 def multiply(spec: Spec, routing: Routing, rows: jax.Array, projection: Projection) -> jax.Array:
-    return _ragged(spec, routing, _kind(spec), rows.dtype, rows, *jax.tree.leaves(projection))
+    operands = (each for each in projection if each is not None)
+    return _ragged(spec, routing, _kind(spec), rows.dtype, rows, *operands)
 
 
 def spread(
@@ -104,7 +107,7 @@ def route(spec: Spec, choices: jax.Array, experts: Experts) -> Routing:
 
 @fused(native.project)
 def project(spec: Spec, routing: Routing, x: jax.Array, projection: Projection) -> jax.Array:
-    return multiply(spec, routing, _gather(spec, routing, x), projection)
+    return multiply(spec, routing, gather(spec, routing, x), projection)
 
 
 def activated(spec: Spec, z: Sequence[jax.Array]) -> jax.Array:
@@ -126,7 +129,7 @@ def activate_backward(
     spec: Spec,
     routing: Routing,
     dy: jax.Array,
-    w_out: jax.Array,
+    w_out: Matrices,
     shares: jax.Array | None,
     z: list[jax.Array],
 ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
@@ -141,7 +144,7 @@ def activate_backward(
 
 @fused(native.sum_of_products)
 def sum_of_products(
-    spec: Spec, routing: Routing, rows: Sequence[jax.Array], matrices: Sequence[jax.Array]
+    spec: Spec, routing: Routing, rows: Sequence[jax.Array], matrices: Sequence[Matrices]
 ) -> jax.Array:
     dtype, pairs = rows[0].dtype, zip(rows, matrices, strict=True)
     first, second = (_ragged(spec, routing, _kind(spec), widened(dtype), *each) for each in pairs)
@@ -153,5 +156,5 @@ def weight_gradient(
     spec: Spec, routing: Routing, lhs: jax.Array, rhs: jax.Array, *, gathers_rhs: bool, dtype: Any
 ) -> jax.Array:
     """Each expert's `lhs.T @ rhs`, of which one is tokens and the other rows."""
-    pair = (lhs, _gather(spec, routing, rhs)) if gathers_rhs else (_gather(spec, routing, lhs), rhs)
+    pair = (lhs, gather(spec, routing, rhs)) if gathers_rhs else (gather(spec, routing, lhs), rhs)
     return _ragged(spec, routing, ragged.Kind.WEIGHT_GRADIENT, dtype, *pair)

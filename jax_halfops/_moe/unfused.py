@@ -4,10 +4,12 @@ It keeps no more than `backward` needs, by the same identity. The result is comp
 `s * (A @ w_out)`, which keeps s in float32, and differentiated as `(s * A) @ w_out`.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jax_halfops._moe import steps
 from jax_halfops._moe.activations import Activation
@@ -15,23 +17,28 @@ from jax_halfops._moe.layout import Operands, Projection, Routing, Spec
 
 
 def _weighted_last(
-    spec: Spec, routing: Routing, activated: jax.Array, weights: jax.Array | None, down: Projection
+    spec: Spec,
+    dtype: Any,
+    routing: Routing,
+    activated: jax.Array,
+    weights: jax.Array | None,
+    down: Projection,
 ) -> jax.Array:
-    rows = steps.multiply(spec, routing, activated.astype(down.matrices.dtype), down)
+    rows = steps.multiply(spec, routing, activated.astype(dtype), down)
     return steps.combine(spec, routing, rows, weights)
 
 
-_down = jax.custom_jvp(_weighted_last, nondiff_argnums=(0,))
+_down = jax.custom_jvp(_weighted_last, nondiff_argnums=(0, 1))
 
 
-@_down.defjvp
-def _down_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    routing = primals[0]
+@functools.partial(_down.defjvp, symbolic_zeros=True)
+def _down_jvp(spec: Spec, dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    routing, (leaves, tree) = primals[0], jax.tree.flatten(primals[1:])
 
-    def weighted_first(activated: jax.Array, weights: jax.Array | None, down: Projection) -> Any:
+    def weighted_first(changed: dict[int, jax.Array]) -> jax.Array:
+        activated, weights, down = tree.unflatten(changed.get(i, x) for i, x in enumerate(leaves))
         if weights is None:
-            return _weighted_last(spec, routing, activated, None, down)
-        dtype = down.matrices.dtype
+            return _weighted_last(spec, dtype, routing, activated, None, down)
         shares = steps.to_shares(spec, routing, weights)
         rows = steps.multiply(
             spec, routing, (shares * activated).astype(dtype), down._replace(bias=None)
@@ -40,7 +47,10 @@ def _down_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
             rows += steps.spread(spec, routing, shares, down.bias, dtype)
         return steps.combine(spec, routing, rows)
 
-    return _down(spec, *primals), jax.jvp(weighted_first, primals[1:], tangents[1:])[1]
+    each = enumerate(jax.tree.leaves(tangents[1:]))
+    moving = {i: x for i, x in each if not isinstance(x, SymbolicZero)}
+    _, tangent = jax.jvp(weighted_first, ({i: leaves[i] for i in moving},), (moving,))
+    return _down(spec, dtype, *primals), tangent
 
 
 def unfused(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
@@ -56,6 +66,6 @@ def unfused(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     @jax.checkpoint
     def second(given: Operands, z: list[jax.Array]) -> jax.Array:
         _, weights, (_, down) = given.for_kernels()
-        return _down(bare, routing, steps.activated(spec, z), weights, down)
+        return _down(bare, given.x.dtype, routing, steps.activated(spec, z), weights, down)
 
     return second(given, first(given))

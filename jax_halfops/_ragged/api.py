@@ -11,17 +11,19 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_halfops._core import arguments, dtypes
-from jax_halfops._core.arguments import Implementation, describe
+from jax_halfops._core.arguments import Implementation
+from jax_halfops._quantized import matrices
+from jax_halfops._quantized.matrices import Matrices, Quantized, describe
+from jax_halfops._quantized.primitive import product
 from jax_halfops._ragged import native
 from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec
-from jax_halfops._ragged.primitive import product
 
 _OP = "ragged_dot"
 
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -37,12 +39,14 @@ def ragged_dot(
 
     Args:
       lhs: `[m, k]`.
-      rhs: `[g, k, n]`.
+      rhs: `[g, k, n]`, or `Quantized` matrices with `transpose_rhs`. Beside a half `lhs`, int8 and
+        float8_e4m3fn are read as they are.
       group_sizes: integers, which may be traced. The first `group_sizes[0]` rows meet `rhs[0]`, and
         so on. A negative size counts as 0, and groups stop at row m.
       precision: as in `jax.lax`. Half operands lose nothing at any. By default a GPU may round
         float32 ones to TF32.
-      preferred_element_type: the result's dtype; by default that of the operands.
+      preferred_element_type: the result's dtype; by default that of the operands, or of `lhs`
+        if `rhs` is quantized.
       group_offset: an integer, which may be traced. `group_sizes` then lists all groups, and `rhs`
         holds the g from this one on. It lies in `[0, len(group_sizes) - g]`: a JAX array is
         clamped to that range, and any other value outside it is an error.
@@ -58,7 +62,8 @@ def ragged_dot(
     >>> ho.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 2])).tolist()
     [[2.0], [3.0], [3.0], [0.0]]
     """
-    rhs = arguments.array(_OP, "rhs", rhs)
+    transpose_rhs = arguments.flag(_OP, "transpose_rhs", transpose_rhs)
+    rhs = matrices.operand(_OP, "rhs", rhs, "transpose_rhs", transpose_rhs)
     sizes = arguments.integers(_OP, "group_sizes", group_sizes)
     return _ragged_dot(
         arguments.array(_OP, "lhs", lhs),
@@ -68,12 +73,12 @@ def ragged_dot(
         None if bias is None else arguments.array(_OP, "bias", bias),
         _precision(precision),
         dtypes.optional_dtype(_OP, "preferred_element_type", preferred_element_type),
-        arguments.flag(_OP, "transpose_rhs", transpose_rhs),
+        transpose_rhs,
         arguments.implementation(_OP, implementation),
     )
 
 
-def _offset(value: Any, sizes: jax.Array, rhs: jax.Array) -> jax.Array:
+def _offset(value: Any, sizes: jax.Array, rhs: Matrices) -> jax.Array:
     """Refuses a value on the host that clamping would change. `_check` refuses the bad shapes."""
     offset = arguments.integers(_OP, "group_offset", value)
     if isinstance(value, jax.Array) or (offset.size, sizes.ndim, rhs.ndim) != (1, 1, 3):
@@ -102,7 +107,7 @@ def _precision(value: Any) -> Any:
     return value
 
 
-def _check(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, offset: Any, kind: Kind) -> None:
+def _check(lhs: jax.Array, rhs: Matrices, sizes: jax.Array, offset: Any, kind: Kind) -> None:
     got = f"{describe(lhs)} by {describe(rhs)}"
     if (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
         raise ValueError(
@@ -128,7 +133,7 @@ def _check(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, offset: Any, kind: 
         raise ValueError(f"{_OP}: {got} has a side over 2^30; split the operands")
 
 
-def _widened_bias(bias: jax.Array, rhs: jax.Array, spec: Spec) -> jax.Array:
+def _widened_bias(bias: jax.Array, rhs: Matrices, spec: Spec) -> jax.Array:
     arguments.check_numeric(_OP, bias)
     shape = rhs.shape[0], rhs.shape[spec.kind.letters[1].index("n")]
     if bias.shape != shape:
@@ -144,10 +149,43 @@ def _widened_bias(bias: jax.Array, rhs: jax.Array, spec: Spec) -> jax.Array:
     return bias.astype(dtypes.widened(spec.dtype))
 
 
+def _promoted(lhs: jax.Array, rhs: Matrices, preferred: Any) -> tuple[jax.Array, Matrices]:
+    """Operands of one dtype, or float rows with matrices that the product unpacks."""
+    gives_floats = preferred is None or jnp.issubdtype(preferred, jnp.floating)
+    has_floats = jnp.issubdtype(lhs.dtype, jnp.floating) and lhs.dtype.itemsize > 1
+    if isinstance(rhs, Quantized):
+        if not (has_floats and gives_floats):
+            raise TypeError(
+                f"{_OP}: {describe(rhs)} takes and gives real floats of 16 bits or more, got "
+                f"{describe(lhs)} with preferred_element_type={preferred}; use bfloat16"
+            )
+        return lhs, rhs
+    is_narrow = rhs.dtype in (jnp.int8, jnp.float8_e4m3fn)
+    if is_narrow and has_floats and gives_floats and lhs.dtype.itemsize == 2:
+        is_fixed = not any(map(jax.export.is_symbolic_dim, rhs.shape[1:]))
+        return lhs, matrices.unscaled(rhs) if is_fixed else rhs.astype(lhs.dtype)
+    common = dtypes.operand_dtype(_OP, lhs, rhs, preferred)
+    return lhs.astype(common), rhs.astype(common)
+
+
+def _implementation(lhs: jax.Array, rhs: Matrices, spec: Spec, wish: Implementation) -> Any:
+    is_quantized = isinstance(rhs, Quantized)
+    if native.takes(lhs, lhs, spec) and not (is_quantized and lhs.dtype == jnp.float32):
+        return wish
+    if wish == "native":
+        wide = "" if is_quantized else ", or takes float32 at a precision that allows TF32"
+        raise TypeError(
+            f"{_OP}: implementation='native' takes a half type and gives that or float32{wide}, "
+            f"not {lhs.dtype} to {spec.dtype} at precision={spec.precision}; cast them, or use "
+            "implementation=None"
+        )
+    return "xla"
+
+
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8), inline=True)
 def _ragged_dot(
     lhs: jax.Array,
-    rhs: jax.Array,
+    rhs: Matrices,
     sizes: jax.Array,
     offset: jax.Array | None,
     bias: jax.Array | None,
@@ -158,17 +196,9 @@ def _ragged_dot(
 ) -> jax.Array:
     kind = Kind.TRANSPOSED if transpose_rhs else Kind.PLAIN
     _check(lhs, rhs, sizes, offset, kind)
-    common = dtypes.operand_dtype(_OP, lhs, rhs, preferred)
-    spec = Spec(kind, dtypes.result_dtype(_OP, common, preferred), precision)
-    lhs, rhs = lhs.astype(common), rhs.astype(common)
-    if not native.takes(lhs, rhs, spec):
-        if implementation == "native":
-            raise TypeError(
-                f"{_OP}: implementation='native' takes a half type and gives that or float32, "
-                f"or takes float32 at a precision that allows TF32, not {common} to {spec.dtype} "
-                f"at precision={precision}; cast them, or use implementation=None"
-            )
-        implementation = "xla"
+    lhs, rhs = _promoted(lhs, rhs, preferred)
+    spec = Spec(kind, dtypes.result_dtype(_OP, lhs.dtype, preferred), precision)
+    implementation = _implementation(lhs, rhs, spec, implementation)
     local_groups = lax.iota(jnp.int32, rhs.shape[0])
     if offset is not None:
         last = jnp.asarray(sizes.size - local_groups.size, jnp.int32)

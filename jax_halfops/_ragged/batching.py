@@ -29,6 +29,23 @@ def _groups_of_rows(sizes: jax.Array, local_groups: jax.Array, m: Any) -> jax.Ar
     return jnp.where(groups < jnp.asarray(local_groups.size, jnp.int32), groups, -1)
 
 
+def sorted_by_group(
+    sizes: jax.Array, local_groups: jax.Array, m: Any, are_apart: bool, implementation: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The places of a batch's rows, and the sizes of its groups. If the members `are_apart`, each
+    has groups of its own."""
+    batch, groups = local_groups.shape
+    if arguments.estimate(batch * m) > LONGEST_SIDE:
+        raise ValueError(f"ragged_dot: vmap makes {batch * m} rows, over 2^30; use lax.map")
+    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(sizes, local_groups)
+    if are_apart:
+        first = lax.iota(jnp.int32, batch)[:, None] * jnp.asarray(groups, jnp.int32)
+        chosen, groups = jnp.where(chosen < 0, -1, chosen + first), batch * groups
+    params = {"batch_rank": 0, "implementation": implementation}
+    places, _, sizes = order(chosen[..., None], experts=groups, **params)
+    return places, sizes
+
+
 def _as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: Any) -> jax.Array:
     """Each operand has a leading batch axis, except weights and biases that are shared."""
     lhs, rhs, sizes, local_groups, *bias = sharding.vary_alike(*operands)
@@ -40,15 +57,9 @@ def _as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: 
     shape = (batch, groups, k, n) if is_gradient else (batch, m, n)
     if 0 in (batch, m, groups):
         return jnp.zeros_like(lhs, spec.dtype, shape=shape)
-    if arguments.estimate(batch * m) > LONGEST_SIDE:
-        raise ValueError(f"ragged_dot: vmap makes {batch * m} rows, over 2^30; use lax.map")
-
-    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(sizes, local_groups)
-    if is_gradient or rhs.ndim == 4:
-        first = lax.iota(jnp.int32, batch)[:, None] * jnp.asarray(groups, jnp.int32)
-        chosen, groups = jnp.where(chosen < 0, -1, chosen + first), batch * groups
-    params = {"batch_rank": 0, "implementation": implementation}
-    places, _, sizes = order(chosen[..., None], experts=groups, **params)
+    are_apart = is_gradient or rhs.ndim == 4
+    places, sizes = sorted_by_group(sizes, local_groups, m, are_apart, implementation)
+    groups, params = sizes.size, {"batch_rank": 0, "implementation": implementation}
     lhs = move(places, {Role.TOKENS: lhs}, Role.ROWS, **params)
     if is_gradient:
         rhs = move(places, {Role.TOKENS: rhs}, Role.ROWS, **params)

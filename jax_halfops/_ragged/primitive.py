@@ -39,6 +39,12 @@ def _labels(*operands: Any, spec: Spec, **__: Any) -> sharding.Labels:
     return sharding.Labels(each[: len(operands)], [list(result)])
 
 
+def sizes_on_shard(sizes: jax.Array, m: int, rows: jax.Array, axes: sharding.Axes) -> jax.Array:
+    """How many of each group's rows are among this device's `rows`, which are a part of all m."""
+    top = lax.axis_index(axes) * rows.shape[0]
+    return jnp.diff(jnp.clip(layout.bounds(sizes, m) - top, 0, rows.shape[0]))
+
+
 def _sharded(split: sharding.Split, *operands: jax.Array, spec: Spec, **params: Any) -> Any:
     (result,), m = split.labels.results, operands[0].shape[0]
     # Along g, all parts of a row but one are zero, so they may be rounded before they are added.
@@ -52,8 +58,7 @@ def _sharded(split: sharding.Split, *operands: jax.Array, spec: Spec, **params: 
             is_first = lax.axis_index(split.axes["k"]) == 0
             bias = tuple(jnp.where(is_first, x, jnp.zeros_like(x)) for x in bias)
         if "m" in split.axes:
-            top = lax.axis_index(split.axes["m"]) * lhs.shape[0]
-            sizes = jnp.diff(jnp.clip(layout.bounds(sizes, m) - top, 0, lhs.shape[0]))
+            sizes = sizes_on_shard(sizes, m, lhs, split.axes["m"])
         total = split.total(
             product(lhs, rhs, sizes, local_groups, *bias, spec=part, **params), result
         )

@@ -26,7 +26,7 @@ _STEP_BYTES = 256 << 20  # Smaller steps lose more to their launches; larger one
 _FEW_STEPS = 4
 
 
-class _Tiles(NamedTuple):
+class Tiles(NamedTuple):
     """Those of one step."""
 
     groups: jax.Array  # [tiles]
@@ -36,8 +36,8 @@ class _Tiles(NamedTuple):
     is_last: jax.Array  # and the last.
 
 
-def _over_tiles(
-    x: Operands, height: int, at_once: int, step: Callable[[Any, _Tiles], Any], carry: Any
+def over_tiles(
+    x: Operands, height: int, at_once: int, step: Callable[[Any, Tiles], Any], carry: Any
 ) -> Any:
     counts = (jnp.diff(x.bounds) + (height - 1)) // height
     ends = layout.running_total(counts)
@@ -49,7 +49,7 @@ def _over_tiles(
         within = jnp.minimum(tiles - (ends - counts)[groups], counts[groups])
         rows = (x.bounds[groups] + within * height)[:, None] + lax.iota(jnp.int32, height)[None]
         is_real = rows < x.bounds[groups + 1][:, None]
-        return step(carry, _Tiles(groups, rows, is_real, within == 0, within == counts[groups] - 1))
+        return step(carry, Tiles(groups, rows, is_real, within == 0, within == counts[groups] - 1))
 
     most_steps = -(-cost.most_tiles(x.lhs.shape[0], x.groups, height) // at_once)
     if estimate(most_steps) <= _FEW_STEPS:
@@ -58,14 +58,20 @@ def _over_tiles(
     return lax.fori_loop(jnp.zeros_like(steps), steps, body, carry)
 
 
-def _put(result: jax.Array, places: jax.Array, is_kept: jax.Array, values: jax.Array) -> jax.Array:
+def tiles_at_once(x: Operands, height: int, room: int, workload: cost.Workload) -> int:
+    """Steps are even. Symbolic sizes may turn out tiny, so they get small ones."""
+    most, room = cost.most_tiles(x.lhs.shape[0], x.groups, height), max(1, room)
+    return min(room, 32) if workload.is_symbolic else math.ceil(most / math.ceil(most / room))
+
+
+def put(result: jax.Array, places: jax.Array, is_kept: jax.Array, values: jax.Array) -> jax.Array:
     """The dropped values get distinct places too, so that XLA needs no atomics."""
     beyond = lax.iota(jnp.int32, places.size).reshape(places.shape)
     places = jnp.where(is_kept, places, jnp.asarray(result.shape[0], jnp.int32) + beyond)
     return result.at[places].set(values, mode="drop", unique_indices=True)
 
 
-def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+def take(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[indices].get(mode="clip")
 
 
@@ -81,33 +87,30 @@ def _add_within_groups(is_first: jax.Array, parts: jax.Array) -> jax.Array:
 def product(x: Operands, shape: tuple[Any, ...], workload: cost.Workload) -> jax.Array:
     height, (_, _, k, n, *_) = cost.tile_height(workload), workload
     tile_bytes = max(4, x.common_dtype.itemsize) * (height * (k + n) + k * n)
-    most = cost.most_tiles(x.lhs.shape[0], x.groups, height)
-    room = max(1, _STEP_BYTES // tile_bytes)
-    # Steps are even. Symbolic sizes may turn out tiny, so they get small ones.
-    at_once = min(room, 32) if workload.is_symbolic else math.ceil(most / math.ceil(most / room))
+    at_once = tiles_at_once(x, height, _STEP_BYTES // tile_bytes, workload)
     result = x.zeros(shape, x.spec.dtype)
 
-    def fill_rows(result: jax.Array, tiles: _Tiles) -> jax.Array:
-        total = x.multiply(_take(x.lhs, tiles.rows), _take(x.rhs, tiles.groups))
-        return _put(result, tiles.rows, tiles.is_real, x.finish(total, tiles.groups[:, None]))
+    def fill_rows(result: jax.Array, tiles: Tiles) -> jax.Array:
+        total = x.multiply(take(x.lhs, tiles.rows), take(x.rhs, tiles.groups))
+        return put(result, tiles.rows, tiles.is_real, x.finish(total, tiles.groups[:, None]))
 
     if x.spec.kind != Kind.WEIGHT_GRADIENT:
-        return _over_tiles(x, height, at_once, fill_rows, result)
+        return over_tiles(x, height, at_once, fill_rows, result)
 
-    def partial_sums(tiles: _Tiles) -> jax.Array:
-        taken = (_take(each, tiles.rows) for each in (x.lhs, x.rhs))
+    def partial_sums(tiles: Tiles) -> jax.Array:
+        taken = (take(each, tiles.rows) for each in (x.lhs, x.rhs))
         a, b = (jnp.where(tiles.is_real[..., None], each, jnp.zeros_like(each)) for each in taken)
         return x.multiply(a, b, is_final=False)
 
-    def fill_matrices(carry: Any, tiles: _Tiles) -> Any:
+    def fill_matrices(carry: Any, tiles: Tiles) -> Any:
         """A group's sum so far passes from step to step."""
         result, so_far = carry
         parts = partial_sums(tiles)
         continues = ((lax.iota(jnp.int32, at_once) == 0) & ~tiles.is_first)[:, None, None]
         totals = _add_within_groups(tiles.is_first, jnp.where(continues, so_far + parts, parts))
-        return _put(result, tiles.groups, tiles.is_last, x.finish(totals)), totals[-1:]
+        return put(result, tiles.groups, tiles.is_last, x.finish(totals)), totals[-1:]
 
     wide = jax.eval_shape(lambda a, b: x.multiply(a[:1], b[:1], is_final=False), x.lhs, x.rhs).dtype
-    return _over_tiles(x, height, at_once, fill_matrices, (result, x.zeros((1, *shape[1:]), wide)))[
+    return over_tiles(x, height, at_once, fill_matrices, (result, x.zeros((1, *shape[1:]), wide)))[
         0
     ]

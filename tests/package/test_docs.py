@@ -38,7 +38,7 @@ def test_a_page_runs_from_top_to_bottom(name, tmp_path):
 @pytest.mark.parametrize("name", ho.__all__)
 def test_a_public_docstring_has_an_example_that_runs(name):
     names = {"ho": ho, "jax": jax, "jnp": jax.numpy}
-    (example,) = doctest.DocTestFinder().find(getattr(ho, name), globs=names)
+    (example,) = doctest.DocTestFinder(recurse=False).find(getattr(ho, name), globs=names)
     outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted
     assert not outcome.failed

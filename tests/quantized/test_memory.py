@@ -1,0 +1,62 @@
+"""The scratch that XLA plans for an H100, which needs no device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from sharding.cases import four_h100s, needs_cuda_compiler
+
+import jax_halfops as ho
+
+pytestmark = needs_cuda_compiler
+on_each = pytest.mark.parametrize("implementation", ["xla", None])
+
+# The experts, the choices, d and h.
+QWEN, GPT_OSS, MIXTRAL = (128, 8, 2048, 768), (32, 4, 2880, 2880), (8, 2, 4096, 14336)
+
+
+def quantized(format, *shape):
+    w = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    return jax.eval_shape(functools.partial(ho.quantize, format=format), w)
+
+
+def scratch_mib(function, *types):
+    one = jax.NamedSharding(jax.sharding.Mesh(four_h100s()[:1], ("x",)), jax.P())
+    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one), types)
+    return jax.jit(function).lower(*placed).compile().memory_analysis().temp_size_in_bytes / 2**20
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("format", "model", "tokens"),
+    [("int4", QWEN, 1), ("fp8", QWEN, 128), ("mxfp4", GPT_OSS, 128), ("int8", MIXTRAL, 16)],
+    ids=str,
+)
+def test_decoding_takes_under_32_mib(format, model, tokens, implementation):
+    count, k, d, h = model
+    routing = (jax.ShapeDtypeStruct((tokens, k), dtype) for dtype in (jnp.int32, jnp.float32))
+    call = functools.partial(ho.moe, transpose=True, implementation=implementation)
+    matrices = quantized(format, count, 2 * h, d), quantized(format, count, d, h)
+    assert (
+        scratch_mib(call, jax.ShapeDtypeStruct((tokens, d), jnp.bfloat16), *routing, *matrices) < 32
+    )
+
+
+@on_each
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "plain"])
+def test_many_rows_and_their_gradient_unpack_under_256_mib(format, implementation):
+    """Unpacked, the matrices would take 768 MiB."""
+    count, _, d, h = QWEN
+    rhs = quantized(format.replace("plain", "int8"), count, 2 * h, d)
+
+    def both_passes(lhs, rhs, sizes):
+        options = {"transpose_rhs": True, "implementation": implementation}
+        y, pullback = jax.vjp(lambda x: ho.ragged_dot(x, rhs, sizes, **options), lhs)
+        return y, pullback(y)
+
+    lhs, sizes = (
+        jax.ShapeDtypeStruct((16384, d), jnp.bfloat16),
+        jax.ShapeDtypeStruct((count,), jnp.int32),
+    )
+    assert scratch_mib(both_passes, lhs, rhs.values if format == "plain" else rhs, sizes) < 256
