@@ -1,7 +1,9 @@
 """Divides a layer's tokens among Auto axes, on which XLA would gather them for our custom calls.
 
-Types do not say how Auto axes shard the tokens. So they are divided among all the axes that they
-can be, in the mesh's order, and a batch that is sharded along the first axes stays where it is.
+XLA chooses Auto shardings after lowering, and only a Python callback could ask for them. So the
+tokens are divided among all the axes that they can be, in the mesh's order, and a batch that is
+sharded along the first axes stays where it is. The rest of the program never sees that division:
+XLA's propagation of shardings stops at the layer, and each result is sharded like an operand.
 """
 
 import math
@@ -9,17 +11,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 
 from jax_halfops._core import lowering, sharding
-from jax_halfops._core.primitive import jvp_through
 
 
 def mesh_of(*avals: Any) -> Any:
-    meshes = [each.sharding.mesh for each in avals]
-    return next((each for each in meshes if not each.empty), meshes[0])
+    meshes = (each.sharding.mesh for each in avals)
+    return next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
+
+
+def lower(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+    """With `in_shardings` alone, no type has a mesh. `function` then gets one of all devices."""
+    mesh, devices = mesh_of(*ctx.avals_in), sharding.auto_devices(ctx)
+    if mesh.empty and devices > 1:
+        mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lowering.lower_ours(function, ctx, *operands)
 
 
 def narrowed_alike(shards: Any, like: Any) -> Any:
@@ -30,17 +43,30 @@ def narrowed_alike(shards: Any, like: Any) -> Any:
     return tree.unflatten(x.astype(y.dtype) for x, y in zip(varying, leaves, strict=True))
 
 
-def dividing(own: Any, shared: Any) -> sharding.Axes:
-    """The first dimension of every array in `own` is the tokens."""
-    leaves = jax.tree.leaves((own, shared))
+def dividing(choices: jax.Array, operands: Any) -> sharding.Axes:
+    leaves = jax.tree.leaves((choices, operands))
     if any(jax.export.is_symbolic_dim(size) or not size for x in leaves for size in x.shape):
         return ()
     mesh, axes = mesh_of(*map(jax.typeof, leaves)), ()
     for name in mesh.auto_axes:
         devices = math.prod(mesh.shape[each] for each in (*axes, name))
-        if mesh.shape[name] > 1 and leaves[0].shape[0] % devices == 0:
+        if mesh.shape[name] > 1 and math.prod(choices.shape[:-1]) % devices == 0:
             axes += (name,)
     return axes
+
+
+def flat(axes: sharding.Axes, x: jax.Array) -> jax.Array:
+    """From `[..., width]` to `[tokens, width]`, for `run`."""
+    return (_barrier_p.bind(x) if axes else x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def like(axes: sharding.Axes, result: jax.Array, x: jax.Array) -> jax.Array:
+    """Gives a result of `run` the shape and the sharding of `x`."""
+    result = result.reshape(x.shape)
+    if not axes:
+        return result
+    always = _barrier_p.bind(np.True_)  # So XLA drops the select only once it has the shardings.
+    return lax.select(always, _barrier_p.bind(result), lax.stop_gradient(x))
 
 
 def run(axes: sharding.Axes, function: Callable[..., Any], own: Any, shared: Any) -> Any:
@@ -68,32 +94,17 @@ def run(axes: sharding.Axes, function: Callable[..., Any], own: Any, shared: Any
         return jax.jit(divided)(own, summable)
 
 
-def sealed(axes: sharding.Axes, function: Callable[..., Any], *trees: Any) -> Any:
-    """Calls a function that uses `run`, out of sight of `vmap`, which refuses a `shard_map` along
-    its `spmd_axis_name`."""
-    if not axes:
-        return function(*trees)
-    leaves, tree = jax.tree.flatten(trees)
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*trees)
-
-    def flat(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(function(*tree.unflatten(leaves)))
-
-    outputs = _sealed_p.bind(*leaves, axes=axes, function=flat, types=tuple(traced.out_avals))
-    return jax.tree.structure(results).unflatten(outputs)
+def _lower_barrier(_ctx: Any, x: ir.Value) -> list[ir.Value]:
+    if not jax.config.jax_use_shardy_partitioner:  # pyright: ignore[reportAttributeAccessIssue]
+        return [x]
+    no_direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 0)
+    return [sdy.propagation_barrier(x, no_direction)]
 
 
-def _batch(leaves: Any, dims: Any, *, axes: sharding.Axes, function: Any, **_: Any) -> Any:
-    results = sealed(axes, jax.vmap(function, tuple(dims)), *leaves)
-    return results, [0] * len(results)
-
-
-_sealed_p = Primitive("halfops_moe_sealed")
-_sealed_p.multiple_results = True
-_sealed_p.def_impl(lambda *leaves, function, **_: function(*leaves))
-_sealed_p.def_abstract_eval(lambda *_, types, **__: types)
-batching.primitive_batchers[_sealed_p] = _batch
-ad.primitive_jvps[_sealed_p] = lambda *pair, function, **_: jvp_through(function, *pair)
-mlir.register_lowering(
-    _sealed_p, lambda ctx, *leaves, function, **_: lowering.lower_ours(function, ctx, *leaves)
-)
+# The identity, through which no sharding propagates.
+_barrier_p = Primitive("halfops_propagation_barrier")
+_barrier_p.def_impl(lambda x: x)
+_barrier_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_barrier_p)
+ad.defjvp(_barrier_p, lambda tangent, _: tangent)
+mlir.register_lowering(_barrier_p, _lower_barrier)

@@ -97,10 +97,7 @@ def _batch(operands: Any, dims: Any, *, step: Step, **_: Any) -> Any:
 
 def _transpose(cotangents: Any, *operands: Any, step: Step, **_: Any) -> list[Any]:
     if step.transpose is None:
-        raise NotImplementedError(
-            "moe: its backward pass cannot be transposed; use jax.jvp or jax.linearize for that "
-            "map, or implementation='xla'"
-        )
+        raise NotImplementedError("moe: the layer is not linear, so use jax.vjp to transpose it")
     (cotangent,) = cotangents
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)

@@ -1,25 +1,27 @@
 """An expert layer that no Explicit axis shards, and its derivative.
 
 Its tangent is a linear step of its own. Forward mode runs that step as the derivative of
-`unfused`, and reverse mode transposes it into `backward`.
+`unfused`, and reverse mode transposes it into `backward`. Higher orders differentiate `unfused`.
 """
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jax_halfops._core.sharding import Axes
 from jax_halfops._moe import auto_axes, fusion, steps
 from jax_halfops._moe.backward import backward
 from jax_halfops._moe.layout import Experts, Operands, Routing, Spec
+from jax_halfops._moe.sealed import sealed
 from jax_halfops._moe.unfused import unfused
 from jax_halfops._ragged.native import ALIGNED_WIDTH
 
 Kept = tuple[Routing, list[jax.Array]]  # With the pre-activation.
+Leaves = dict[int, jax.Array]  # Some of the operands' leaves, by number.
 
 
 def _forward(
@@ -32,75 +34,107 @@ def _forward(
     return steps.combine(spec, routing, rows, weights), (routing, z)
 
 
-def _on_auto_axes(spec: Spec, choices: jax.Array, given: Operands) -> Spec:
-    """JAX cannot linearise a nested `shard_map`, which `unfused` would need."""
-    is_nested = bool(jax.typeof(given.x).manual_axis_type.varying)
-    if spec.activation.holds_explicit or (is_nested and not spec.activation.is_named):
-        return spec
-    return spec._replace(auto_axes=auto_axes.dividing(choices, given))
-
-
 def _divided(
-    function: Callable[..., Any], spec: Spec, choices: jax.Array, given: Operands, *rest: Any
-) -> Any:
-    """Calls `function` with these arguments, on each device's tokens."""
+    function: Callable[..., Any], axes: Axes, spec: Spec, choices: jax.Array, given: Operands
+) -> tuple[jax.Array, Any]:
+    """Calls `function` on each device's tokens. It gives the result, and arrays for their rows."""
 
     def on_shard(own: Any, experts: Experts) -> Any:
         choices, x, weights = own
-        return function(spec, choices, Operands(x, weights, experts), *rest), None
+        return function(spec, choices, Operands(x, weights, experts)), None
 
-    return auto_axes.run(spec.auto_axes, on_shard, (choices, *given[:2]), given.experts)[0]
+    own = jax.tree.map(functools.partial(auto_axes.flat, axes), (choices, *given[:2]))
+    (y, kept), _ = auto_axes.run(axes, on_shard, own, given.experts)
+    return auto_axes.like(axes, y, given.x), kept
+
+
+def _differentiable(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
+    """The layer for JAX to differentiate. It cannot linearise a nested `shard_map`."""
+    is_whole = spec.activation.holds_explicit or jax.typeof(given.x).manual_axis_type.varying
+    axes = () if is_whole else auto_axes.dividing(choices, given)
+    return _divided(lambda *x: (unfused(*x), None), axes, spec, choices, given)[0]
+
+
+def _of_leaves(
+    spec: Spec, choices: jax.Array, given: Operands, numbers: Iterable[int]
+) -> tuple[Callable[[Leaves], jax.Array], Leaves]:
+    """The layer as a function of some leaves, and their values."""
+    leaves, tree = jax.tree.flatten(given)
+
+    def function(changed: Leaves) -> jax.Array:
+        merged = (changed.get(i, x) for i, x in enumerate(leaves))
+        return _differentiable(spec, choices, tree.unflatten(merged))
+
+    return function, {i: leaves[i] for i in numbers}
 
 
 def _tangent(
-    spec: Spec, choices: jax.Array, _kept: Kept, given: Operands, moving: dict[int, Any]
+    spec: Spec, choices: jax.Array, _kept: Kept, given: Operands, moving: Leaves
 ) -> jax.Array:
-    """`moving` has the tangents that are not zero, by the number of their leaf."""
-    leaves, tree = jax.tree.flatten(given)
-    spec = _on_auto_axes(spec, choices, given)  # A bare type has no mesh.
+    """`moving` has the tangents that are not zero."""
+    function, values = _of_leaves(spec, choices, given, moving)
+    return jax.jvp(function, (values,), (moving,))[1]
 
-    def of_moving(changed: dict[int, jax.Array]) -> jax.Array:
-        merged = (changed.get(i, x) for i, x in enumerate(leaves))
-        return _divided(unfused, spec, choices, tree.unflatten(merged))
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+def _forward_keeping(spec: Spec, choices: jax.Array, given: Operands) -> tuple[jax.Array, Kept]:
+    """What is kept is always divided by `spec.auto_axes`, since the passes may be lowered apart.
+    Where lowering finds more devices, the backward pass makes its own, and XLA drops this."""
+    forward = functools.partial(_forward, keeps_z=True)
+    y, kept = _divided(forward, spec.auto_axes, spec, choices, given)
+    is_alike = auto_axes.dividing(choices, given) == spec.auto_axes
+    return y if is_alike else _fused_layer(spec, choices, given), kept
+
+
+def _backward(
+    spec: Spec, choices: jax.Array, kept: Kept, given: Operands, dy: jax.Array
+) -> Operands:
+    def on_shard(own: Any, experts: Experts) -> Any:
+        (choices, x, weights, dy), kept = own
+        given = Operands(x, weights, experts)
+        routing, z = kept or _forward(spec, choices, given, keeps_z=True)[1]
+        gradients = backward(spec, choices, routing, z, given, dy)
+        return gradients[:2], gradients.experts
+
+    axes = auto_axes.dividing(choices, given)
+    tokens = jax.tree.map(functools.partial(auto_axes.flat, axes), (choices, *given[:2], dy))
+    own = tokens, kept if axes == spec.auto_axes else None
+    of_tokens, of_experts = auto_axes.run(axes, on_shard, own, given.experts)
+    dx, d_weights = jax.tree.map(functools.partial(auto_axes.like, axes), of_tokens, given[:2])
+    return Operands(dx, d_weights, of_experts)
 
 
 def _cotangents(
-    spec: Spec,
-    choices: jax.Array,
-    kept: Kept,
-    given: Operands,
-    moving: dict[int, Any],
-    dy: jax.Array,
-) -> dict[int, jax.Array]:
-    def on_shard(own: Any, experts: Experts) -> Any:
-        choices, (routing, z), dy, x, weights = own
-        gradients = backward(spec, choices, routing, z, Operands(x, weights, experts), dy)
-        return gradients[:2], gradients.experts
+    spec: Spec, choices: jax.Array, kept: Kept, given: Operands, moving: Leaves, dy: jax.Array
+) -> Leaves:
+    numbers = tuple(moving)
 
-    own = choices, kept, dy, *given[:2]
-    run = functools.partial(auto_axes.run, spec.auto_axes, on_shard)
-    gradients = jax.tree.leaves(auto_axes.sealed(spec.auto_axes, run, own, given.experts))
-    return {i: gradients[i] for i in moving}
+    def fused(*operands: Any) -> Leaves:
+        gradients = jax.tree.leaves(_backward(spec, *operands))
+        return {i: gradients[i] for i in numbers}
+
+    def meaning(choices: jax.Array, _kept: Kept, given: Operands, dy: jax.Array) -> Leaves:
+        function, values = _of_leaves(spec, choices, given, numbers)
+        return jax.vjp(function, values)[1](dy)[0]
+
+    return sealed(fused, meaning, choices, kept, given, dy)
 
 
-# It lies outside the `shard_map` of Auto axes, since JAX cannot linearise one that is nested.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _flat_layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
-    return _divided(_forward, spec, choices, given, False)[0]
+def _fused_layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
+    forward = functools.partial(_forward, keeps_z=False)
+    return _divided(forward, auto_axes.dividing(choices, given), spec, choices, given)[0]
 
 
-def _flat_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _fused_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     choices, given = primals
-    forward = functools.partial(_divided, functools.partial(_forward, keeps_z=True), spec)
-    y, kept = auto_axes.sealed(spec.auto_axes, forward, choices, given)
+    forward, meaning = (functools.partial(x, spec) for x in (_forward_keeping, _differentiable))
+    y, kept = sealed(forward, meaning, choices, given)
     leaves = enumerate(jax.tree.leaves(tangents[1]))
     moving = {i: x for i, x in leaves if not isinstance(x, SymbolicZero)}
     return y, fusion.linear(_tangent, _cotangents, spec, choices, kept, given, moving)
 
 
-_flat_layer.defjvp(_flat_layer_jvp, symbolic_zeros=True)
+_fused_layer.defjvp(_fused_layer_jvp, symbolic_zeros=True)
 
 
 def _has_kernels(x: jax.Array, experts: Experts) -> bool:
@@ -114,16 +148,9 @@ def _has_kernels(x: jax.Array, experts: Experts) -> bool:
 
 def layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     """`choices` are int32, and the weights have the dtype of the sums."""
-    x, weights, experts = given
-    count, tokens = experts.down.matrices.shape[0], math.prod(x.shape[:-1])
-    if 0 in (count, *choices.shape):
+    x, _, experts = given
+    if 0 in (experts.down.matrices.shape[0], choices.shape[-1]):
         return jnp.zeros_like(x)
-    choices, flat, weights = jax.tree.map(
-        lambda each: each.reshape(tokens, each.shape[-1]), (choices, x, weights)
-    )
-    has_kernels = spec.implementation != "xla" and _has_kernels(x, experts)
-    given = Operands(flat, weights, experts)
-    spec = _on_auto_axes(spec._replace(has_kernels=has_kernels), choices, given)
-    if not spec.activation.is_named:
-        return _divided(unfused, spec, choices, given).reshape(x.shape)
-    return _flat_layer(spec, choices, given).reshape(x.shape)
+    has_kernels = spec.implementation != "xla" and 0 not in x.shape and _has_kernels(x, experts)
+    spec = spec._replace(has_kernels=has_kernels, auto_axes=auto_axes.dividing(choices, given))
+    return (_fused_layer if spec.activation.is_named else _differentiable)(spec, choices, given)

@@ -95,7 +95,7 @@ class Spec(NamedTuple):
     precision: str | None  # `jax.default_matmul_precision` at the call.
     implementation: Implementation
     has_kernels: bool = False  # Whether the fused steps take one device's dtype and widths.
-    auto_axes: tuple[str, ...] = ()  # Those that divide the tokens.
+    auto_axes: tuple[str, ...] = ()  # Those that divide the tokens, by their types.
     kernel: Kernel = Kernel.FASTEST  # Tests ask for one by name.
 
     def transposed(self) -> Self:

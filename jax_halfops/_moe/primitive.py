@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_halfops._core import lowering, sharding
+from jax_halfops._core import sharding
 from jax_halfops._core.primitive import expose_to_checkify, jvp_through
-from jax_halfops._moe.auto_axes import mesh_of
+from jax_halfops._moe import auto_axes
 from jax_halfops._moe.layout import Operands, Spec
 from jax_halfops._moe.sharded import across_devices
 
@@ -29,24 +29,8 @@ def _run(*leaves: jax.Array, spec: Spec, tree: Any, has_tangents: bool = False) 
 
 
 def _abstract_eval(*avals: Any, **_: Any) -> Any:
-    x, mesh = avals[1], mesh_of(*avals)
+    x, mesh = avals[1], auto_axes.mesh_of(*avals)
     return x.update(weak_type=False, sharding=jax.NamedSharding(mesh, x.sharding.spec))
-
-
-def _each_layer(function: Any, leaves: Any, dims: Any) -> jax.Array:
-    """`vmap` along an Explicit axis cannot hold a `shard_map`. If one may come, the batch is
-    gathered first."""
-    mapped, mesh = jax.vmap(function, tuple(dims)), mesh_of(*map(jax.typeof, leaves))
-    specs = [list(sharding.partitions(jax.typeof(x).sharding.spec)) for x in leaves]
-    along = None
-    for entries, dim in zip(specs, dims, strict=True):
-        if dim is not None:
-            along, entries[dim] = along or entries[dim], None
-    if not along or not (mesh.auto_axes or any(map(any, specs))):
-        return mapped(*leaves)
-    y = mapped(*jax.reshard(list(leaves), [jax.NamedSharding(mesh, jax.P(*x)) for x in specs]))
-    _, *rest = sharding.partitions(jax.typeof(y).sharding.spec)
-    return jax.reshard(y, jax.NamedSharding(mesh, jax.P(along, *rest)))
 
 
 def _batch(_axis: Any, leaves: Any, dims: Any, *, spec: Spec, tree: Any) -> Any:
@@ -55,7 +39,7 @@ def _batch(_axis: Any, leaves: Any, dims: Any, *, spec: Spec, tree: Any) -> Any:
     _, given = tree.unflatten(leaves)
     own = len(leaves) - len(jax.tree.leaves(given.experts))  # The arrays of the tokens come first.
     if any(dim is not None for dim in dims[own:]):
-        return _each_layer(functools.partial(_run, spec=spec, tree=tree), leaves, dims), 0
+        return jax.vmap(functools.partial(_run, spec=spec, tree=tree), tuple(dims))(*leaves), 0
     stacked = sharding.stacked(leaves[:own], dims[:own])
     if dims[1] is None:  # The result is sharded like `x`, so that gets the batch's sharding.
         first = next(x for x, dim in zip(stacked, dims, strict=False) if dim is not None)
@@ -67,7 +51,7 @@ def _batch(_axis: Any, leaves: Any, dims: Any, *, spec: Spec, tree: Any) -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-    return lowering.lower_ours(functools.partial(_run, **params), ctx, *operands)
+    return auto_axes.lower(functools.partial(_run, **params), ctx, *operands)
 
 
 _moe_p = Primitive("halfops_moe")

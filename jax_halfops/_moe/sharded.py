@@ -35,6 +35,17 @@ def _divides_hidden(spec: Spec, experts: Experts, parts: int) -> bool:
     return all(ups) and division.divides(experts.down.matrices, 2, parts)
 
 
+def _is_mapped_along_explicit_axes(mesh: Any) -> bool:
+    """Whether a `vmap` is in force along one. By default, `shard_map` takes all the other axes."""
+    left = []
+
+    def probe() -> None:
+        left.extend(jax.sharding.get_abstract_mesh().explicit_axes)
+
+    jax.eval_shape(jax.shard_map(probe, mesh=mesh, in_specs=(), out_specs=None))
+    return bool(left)
+
+
 def across_devices(
     spec: Spec, choices: jax.Array, given: Operands, has_tangents: bool
 ) -> jax.Array:
@@ -45,11 +56,12 @@ def across_devices(
     leaves, tree = jax.tree.flatten((choices, given))
     mesh = mesh_of(*map(jax.typeof, leaves))
     like_x = jax.NamedSharding(mesh, jax.typeof(x).sharding.spec)
-    if any(jax.export.is_symbolic_dim(size) for each in leaves for size in each.shape):
-        # Inside a `shard_map`, JAX cannot fill in symbolic sizes.
+    if any(jax.export.is_symbolic_dim(size) or not size for y in leaves for size in y.shape):
+        # Inside a `shard_map`, JAX cannot fill in symbolic sizes and XLA crashes on empty ones.
         return sharding.left_to_xla(lambda *x: layer(spec, *tree.unflatten(x)), like_x, *leaves)
-    # JAX cannot linearise a `shard_map` whose operands vary in an outer one.
-    if spec.activation.holds_explicit or (has_tangents and jax.typeof(x).manual_axis_type.varying):
+    # JAX cannot linearise a `shard_map` inside another, or inside `vmap` along an Explicit axis.
+    is_nested = has_tangents and jax.typeof(x).manual_axis_type.varying
+    if spec.activation.holds_explicit or is_nested or _is_mapped_along_explicit_axes(mesh):
         whole = jax.reshard((choices, given), jax.NamedSharding(mesh, jax.P()))
         return jax.reshard(layer(spec, *whole), like_x)
     w_out = jax.tree.leaves(experts.down.matrices)[0]

@@ -113,6 +113,15 @@ def test_reverse_mode_twice(layer):
     assert_same(program, layer, *draw((5,)))
 
 
+@pytest.mark.parametrize("kind", ["named"])
+def test_the_backward_pass_can_be_transposed(layer):
+    def program(layer, arrays, choices, cotangent):
+        _, pullback = jax.vjp(lambda arrays: layer(arrays, choices), arrays)
+        return jax.linear_transpose(pullback, cotangent)((jax.tree.map(lambda x: x[::-1], arrays),))
+
+    assert_same(program, layer, *draw((5,)))
+
+
 @only_functions
 def test_an_activation_may_close_over_a_parameter(layer):
     def program(layer, arrays, *rest):

@@ -140,16 +140,12 @@ def test_a_side_may_be_empty(shape):
     oracle.assert_equal(both_passes(*given, arrangement="pair"), oracle.expected(*given))
 
 
-def test_a_transpose_of_the_fused_backward_pass_is_refused():
-    def layer(bias):
-        return ho.moe(**VALID, b_out=bias)
+def test_a_transpose_of_the_layer_itself_is_refused():
+    def layer(x):
+        return ho.moe(**VALID | {"x": x, "w_in": PAIR[0]}, activation=lambda z: z)
 
-    def transposed(bias):
-        y, pullback = jax.vjp(layer, bias)
-        return jax.linear_transpose(pullback, y)((bias,))
-
-    with pytest.raises(NotImplementedError, match=r"moe: .*use jax\.jvp"):
-        jax.eval_shape(transposed, ones(3, 16))
+    with pytest.raises(NotImplementedError, match=r"moe: .*use jax\.vjp"):
+        jax.eval_shape(jax.linear_transpose(layer, VALID["x"]), VALID["x"])
 
 
 def ones(*shape, dtype=BF16):

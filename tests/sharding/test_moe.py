@@ -15,10 +15,33 @@ from sharding import hlo
 from sharding.cases import four_h100s, needs_cuda_compiler
 
 
+def cpu_mesh(*kinds):
+    types = tuple(getattr(jax.sharding.AxisType, x) for x in kinds)
+    return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu")[:4])
+
+
+def shardings_of(given, mesh, tokens, experts=()):
+    """For the arrays, the choices and the cotangent that `oracle.draw` gives."""
+    own, shared = (jax.NamedSharding(mesh, P(*x)) for x in (tokens, experts))
+    return {name: own if name in ("x", "weights") else shared for name in given[0]}, own, own
+
+
+each_activation = pytest.mark.parametrize(
+    "relu_layer",
+    [oracle.with_named_relu, functools.partial(oracle.ours, activation=jax.nn.relu)],
+    ids=["named", "function"],
+)
+
+
+def assert_like_the_loop(program, relu_layer, given, shardings):
+    by_loop = functools.partial(oracle.by_loop, activation=jax.nn.relu)
+    results = jax.jit(functools.partial(program, relu_layer))(*jax.device_put(given, shardings))
+    oracle.assert_equal(results, oracle.in_float64(functools.partial(program, by_loop), *given))
+
+
 def operands(kind, tokens, experts, hidden, arrangement):
     """Arranged before they are sharded, so the program under test is the layer alone."""
-    kinds = (getattr(jax.sharding.AxisType, kind),) * 2
-    mesh = jax.make_mesh((2, 2), ("a", "b"), kinds, devices=jax.devices("cpu")[:4])
+    mesh = cpu_mesh(kind, kind)
     arrays, choices, cotangent = oracle.draw_for_relu((8,), 8, 16, 4, 2)
 
     def arranged(arrays):
@@ -51,7 +74,8 @@ def layer(arrangement, given, choices, activation="silu"):
         ("Explicit", None, "a", "b", "pair", {"all-reduce"}),
         ("Explicit", "a", "a", "b", "halves", None),
         ("Auto", ("a", "b"), None, None, "pair", set()),
-        ("Auto", "a", None, None, "halves", set()),
+        ("Auto", "a", None, None, "halves", {"all-gather"}),  # Of the result, along "b".
+        ("Auto", "b", None, None, "interleaved", None),
         ("Auto", "a", "b", None, "no gate", None),
     ],
 )
@@ -64,6 +88,7 @@ def test_any_sharding_gives_the_unsharded_layer(
     results = jax.jit(functools.partial(oracle.both_passes, forward))(*placed)
     y = results.pop("y")
     assert jax.typeof(y) == jax.typeof(placed[0]["x"])
+    assert y.sharding.is_equivalent_to(placed[0]["x"].sharding, y.ndim)
     oracle.assert_equal({"y": y, **back(jax.device_get(results))[0]}, exact)
     if collectives is not None:
         compiled = jax.jit(forward).lower(*placed[:2]).compile()
@@ -72,15 +97,71 @@ def test_any_sharding_gives_the_unsharded_layer(
 
 @pytest.mark.parametrize("kinds", [("Explicit", "Auto"), ("Auto", "Explicit"), ("Auto", "Auto")])
 def test_vmap_over_a_sharded_batch_in_bfloat16(kinds):
-    types = tuple(getattr(jax.sharding.AxisType, x) for x in kinds)
-    mesh = jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu")[:4])
     given = oracle.draw_for_relu((4, 2), 8, 8, 2, 1, dtype=BF16)
     axes = {name: 0 if name in ("x", "weights") else None for name in given[0]}
-    specs = {name: P() if axis is None else P("a") for name, axis in axes.items()}, P("a"), P("a")
-    placed = jax.device_put(given, jax.tree.map(lambda x: jax.NamedSharding(mesh, x), specs))
+    placed = jax.device_put(given, shardings_of(given, cpu_mesh(*kinds), ["a"]))
     batch = jax.vmap(oracle.with_named_relu, (axes, 0))
     results = jax.jit(functools.partial(oracle.both_passes, batch))(*placed)
     oracle.assert_equal(results, oracle.expected(*given, activation=jax.nn.relu))
+
+
+@each_activation
+def test_reverse_mode_twice_on_a_mixed_mesh(relu_layer):
+    def program(layer, arrays, choices, cotangent):
+        def of_x(arrays, choices):
+            return oracle.both_passes(layer, arrays, choices, cotangent)["x"]
+
+        return oracle.both_passes(of_x, arrays, choices, cotangent)
+
+    given = oracle.draw_for_relu((8,), 8, 8, 2, 2)
+    shardings = shardings_of(given, cpu_mesh("Explicit", "Auto"), ["a"])
+    assert_like_the_loop(program, relu_layer, given, shardings)
+
+
+@each_activation
+@pytest.mark.parametrize("is_outside", [True, False], ids=["vmap of vjp", "vjp of vmap"])
+def test_vmap_along_an_explicit_axis_around_sharded_experts(relu_layer, is_outside):
+    def program(layer, arrays, *rest):
+        axes = {name: 0 if name in ("x", "weights") else None for name in arrays}
+        if not is_outside:
+            return oracle.both_passes(jax.vmap(layer, (axes, 0)), arrays, *rest)
+        return jax.vmap(functools.partial(oracle.both_passes, layer), (axes, 0, 0))(arrays, *rest)
+
+    given = oracle.draw_for_relu((2, 2), 8, 8, 2, 1, dtype=BF16)
+    shardings = shardings_of(given, cpu_mesh("Explicit", "Explicit"), ["a"], ["b"])
+    assert_like_the_loop(program, relu_layer, given, shardings)
+
+
+@pytest.mark.parametrize("axes", [([], []), (["a"], ["b"])], ids=["replicated", "sharded"])
+def test_no_tokens_have_a_gradient_without_set_mesh(axes):
+    given = oracle.draw_for_relu((0,), 8, 8, 2, 2)
+    shardings = shardings_of(given, cpu_mesh("Explicit", "Explicit"), *axes)
+    assert_like_the_loop(oracle.both_passes, oracle.with_named_relu, given, shardings)
+
+
+def test_passes_that_are_compiled_apart_may_have_different_devices():
+    """With `in_shardings` alone, each pass learns of its devices only when it is lowered."""
+    given = arrays, choices, cotangent = oracle.draw_for_relu((8,), 8, 8, 2, 2)
+    exact = oracle.expected(*given, activation=jax.nn.relu)
+    everywhere = {"in_shardings": jax.NamedSharding(cpu_mesh("Auto", "Auto"), P())}
+
+    def forward(arrays):
+        return jax.vjp(lambda arrays: oracle.with_named_relu(arrays, choices), arrays)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        for first, second in [(everywhere, {}), ({}, everywhere)]:
+            y, pullback = jax.device_get(jax.jit(forward, **first)(arrays))
+            (gradients,) = jax.jit(lambda f, dy: f(dy), **second)(pullback, cotangent)
+            oracle.assert_equal({"y": y, **gradients}, exact)
+
+
+def test_an_export_on_auto_axes_has_its_gradient():
+    placed, back, exact = operands("Auto", "a", None, None, "halves")
+    forward = jax.jit(functools.partial(layer, "halves"))
+    saved = jax.export.export(forward, platforms=["cpu"])(*placed[:2]).serialize(vjp_order=1)
+    loaded = jax.export.deserialize(saved).call
+    results = jax.jit(functools.partial(oracle.both_passes, loaded))(*placed)
+    oracle.assert_equal({"y": results.pop("y"), **back(jax.device_get(results))[0]}, exact)
 
 
 def test_shard_map_divides_the_experts():
@@ -122,11 +203,9 @@ def test_vmap_of_a_gradient_may_name_an_auto_axis():
 
 @pytest.mark.parametrize("is_on_mesh", [False, True])
 def test_an_activation_may_close_over_a_parameter_on_a_mixed_mesh(is_on_mesh):
-    kinds = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
-    mesh = jax.make_mesh((2, 2), ("a", "b"), kinds, devices=jax.devices("cpu")[:4])
+    mesh = cpu_mesh("Explicit", "Auto")
     given = oracle.draw(np.random.default_rng(0), (4,), 8, 8, 2, 1, F16, oracle.signs)
-    specs = {name: P("a") if name in ("x", "weights") else P() for name in given[0]}, P("a"), P("a")
-    placed = jax.device_put(given, jax.tree.map(lambda x: jax.NamedSharding(mesh, x), specs))
+    placed = jax.device_put(given, shardings_of(given, mesh, ["a"]))
 
     def program(slope, *operands):
         layer = functools.partial(oracle.ours, activation=lambda z: slope * z)
@@ -223,3 +302,45 @@ def test_what_four_h100s_send_each_other(kind, tokens, experts, hidden, rows, fo
         assert received == wanted
         (fused,) = (call for call in hlo.calls(compiled) if call.name == "moe_activate_v1")
         assert fused.results[-1].shape == (rows, H // 4 if hidden else H)
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize(
+    ("tokens", "has_mesh", "shares"),
+    [
+        (P(("a", "b")), True, {}),
+        (P(("a", "b")), False, {}),
+        (P("a"), True, {"all-gather": 2}),
+        (P("a"), False, {"all-gather": 2}),
+        (P("b"), True, {"collective-permute": 2, "all-gather": 2}),
+        (P("a", "b"), True, {"all-to-all": 2}),
+    ],
+    ids=str,
+)
+def test_four_h100s_on_auto_axes_each_take_a_quarter_of_the_tokens(tokens, has_mesh, shares):
+    """`shares` is what a device receives in the forward pass, in quarters of `x`."""
+    mesh = jax.sharding.Mesh(np.reshape(four_h100s(), (2, 2)), ("a", "b"))
+    x, choices = (8, TOKENS // 8, D), (8, TOKENS // 8, K)
+    given = {"x": x, "w_in": (G, D, 2 * H), "w_out": (G, H, D)}
+    types = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in given.items()}
+    types = types, jax.ShapeDtypeStruct(choices, np.int32), types["x"]
+    shardings = shardings_of(types, mesh, tokens)
+    if has_mesh:
+        types = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), types, shardings)
+
+    def unweighted(given, choices):
+        return ho.moe(experts=choices, weights=None, **given)
+
+    for passes, function in enumerate(
+        [lambda *x: {"y": unweighted(*x[:2])}, functools.partial(oracle.both_passes, unweighted)], 1
+    ):
+        compiled = jax.jit(function, in_shardings=shardings).lower(*types).compile()
+        received = collections.Counter()
+        for each in hlo.collectives(compiled):
+            received[each.kind] += each.elements // (TOKENS * D // 4)
+        assert received.pop("all-reduce", 0) == (passes - 1) * MATRICES // (TOKENS * D // 4)
+        assert received == {kind: passes * share for kind, share in shares.items()}
+        fused = (call for call in hlo.calls(compiled) if call.name == "moe_activate_v1")
+        assert {call.results[-1].shape for call in fused} == {(TOKENS * K // 4, H)}
+        like_x = (x for name, x in compiled.output_shardings.items() if name in ("x", "y"))
+        assert [x.is_equivalent_to(shardings[1], 3) for x in like_x] == [True] * passes
