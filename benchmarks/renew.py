@@ -26,7 +26,7 @@ _JAX = ("default", "jax")
 SUITES: dict[str, dict[tuple[str, str], Collection[str]]] = {
     "kernels": {("all", suite): runner.PEERS for suite in ("bars", "unsorted", "argsort")},
     "experts": {("all", x): ["torch"] for x in ("experts", "skew", "unused", "pipelined")},
-    "moe": {("moe", "moe"): ["others"], ("moe", "moe_skew"): ()},
+    "moe": {("moe", "moe"): ["others"], ("moe", "moe_skew"): (), ("moe", "moe_variants"): ()},
     "sample": {
         ("sample", "sample"): runner.PEERS,
         ("sample", "logits"): (),

@@ -296,6 +296,29 @@ def _experts() -> dict[str, str]:
     }
 
 
+def _moe() -> dict[str, str]:
+    results = load("moe")
+    suites = _grouped(results, lambda x: x["suite"])
+    plain = {x["case"]: ours(x) for x in suites["moe"]}
+
+    def layer(x: Result) -> Iterator[Any]:
+        three_ops = x["us"]["three ops"]
+        yield from (x["case"].removeprefix("moe "), _bound(x), _us(ours(x)), len(x["launches_us"]))
+        yield from (_us(three_ops), _times(three_ops / ours(x)))
+
+    ratios = {tuple(x["varies"]): ours(x) / plain[x["varies"][1]] for x in suites["moe_variants"]}
+    labels, cases = (dict.fromkeys(each) for each in zip(*ratios, strict=True))
+    variants = ([x, *(f"{ratios[x, case]:.2f}" for case in cases)] for x in labels)
+    works = (re.sub(r"moe |bf16 |x\d+x.*", "", case) for case in cases)
+    columns = _bound_title(suites["moe"]), "`moe`", "Launches", "Three ops", "Speed-up"
+    return {
+        "moe_machine": _machine(results),
+        "moe": _table("Case", *columns, rows=map(layer, suites["moe"])),
+        "moe_variants": _table("Variation", *works, rows=variants),
+        "moe_skew": _variations(suites["moe"] + suites["moe_skew"]),
+    }
+
+
 def _sampling() -> dict[str, str]:
     results = load("sample")
 

@@ -44,41 +44,78 @@ def rows() -> Iterator[Row]:
             yield Row(name, row[1], *map(int, row.groups()[1:]))
 
 
-def _three_ops(x: Any, experts: Any, weights: Any, w_in: Any, w_out: Any, transpose: bool) -> Any:
-    rows, routing = ho.dispatch(x, experts, len(w_in))
+def _gpt_oss(gate: jax.Array, up: jax.Array) -> jax.Array:
+    clamped = jnp.minimum(gate, 7)
+    return clamped * jax.nn.sigmoid(1.702 * clamped) * (jnp.clip(up, -7, 7) + 1)
+
+
+_GATES = {
+    "silu": lambda gate, up=1: jax.nn.silu(gate) * up,
+    "gelu": lambda gate, up=1: jax.nn.gelu(gate) * up,
+    "gpt_oss": _gpt_oss,
+}
+
+
+def _three_ops(
+    x: Any,
+    experts: Any,
+    weights: Any,
+    w_in: Any,
+    w_out: Any,
+    *,
+    transpose: bool,
+    activation: str = "silu",
+    interleaved: bool = False,
+    b_in: Any = None,
+    b_out: Any = None,
+) -> Any:
+    rows, routing = ho.dispatch(x, experts, len(w_out))
     dot = functools.partial(ho.ragged_dot, group_sizes=routing.group_sizes, transpose_rhs=transpose)
-    gate, up = jnp.split(dot(rows, w_in), 2, -1)
-    return ho.combine(dot(jax.nn.silu(gate) * up, w_out), routing, weights)
+    z = [dot(rows, w, bias=b_in) for w in jax.tree.leaves(w_in)]
+    if z[0].shape[1] > w_out.shape[2 if transpose else 1]:
+        z = [z[0][:, ::2], z[0][:, 1::2]] if interleaved else jnp.split(z[0], 2, -1)
+    return ho.combine(dot(_GATES[activation](*z), w_out, bias=b_out), routing, weights)
 
 
-def program(row: Row, experts_layer: Callable[..., Any] = ho.moe) -> Callable[..., Any]:
-    def layer(x: Any, router: Any, w_in: Any, w_out: Any, **options: Any) -> jax.Array:
+def program(row: Row, experts_layer: Callable[..., Any] = ho.moe, **fixed: Any) -> Any:
+    """A function of arrays with `row.shapes`, and then of both biases if there are any."""
+
+    def layer(options: Any, x: Any, router: Any, w_in: Any, w_out: Any, *biases: Any) -> jax.Array:
         logits = (x @ router).astype(jnp.float32)
         scores, chosen = ho.top_k(logits if row.is_decoding else jax.nn.softmax(logits), row.k)
         weights = jax.nn.softmax(scores) if row.is_decoding else scores
-        return experts_layer(x, chosen, weights, w_in, w_out, transpose=row.is_decoding, **options)
+        named = dict(zip(("b_in", "b_out"), biases, strict=False))
+        return experts_layer(x, chosen, weights, w_in, w_out, **options, **named)
 
-    def run(x: Any, router: Any, w_in: Any, w_out: Any, cotangent: Any, **options: Any) -> Any:
+    def run(x: Any, router: Any, w_in: Any, w_out: Any, dy: Any, *biases: Any, **more: Any) -> Any:
+        call = functools.partial(layer, {"transpose": row.is_decoding} | fixed | more)
+        operands = x, router[0], w_in, w_out, *biases
         if row.work != "moe train":
-            return layer(x, router[0], w_in, w_out, **options)
-        y, pullback = jax.vjp(functools.partial(layer, **options), x, router[0], w_in, w_out)
-        return y, pullback(cotangent)
+            return call(*operands)
+        y, pullback = jax.vjp(call, *operands)
+        return y, pullback(dy)
 
     return run
 
 
-def _case(row: Row) -> Case:
-    def inputs(key: jax.Array) -> list[jax.Array]:
-        x, router, w_in, w_out, cotangent = normal(key, row.shapes)
-        matrices = (w.mT if row.is_decoding else w for w in (w_in, w_out))
-        return [x, router, *matrices, cotangent]
+def _inputs(row: Row, transpose: bool, key: jax.Array, layout: str = "") -> list[Any]:
+    """Every layout is cut from the same draw, which is then compiled only once."""
+    x, router, w_in, w_out, cotangent = normal(key, row.shapes)
+    biases = [w_in[:, 0], w_out[:, 0]] if layout == "biases" else []
+    if layout in ("a pair", "no gate"):
+        gate, up = jnp.split(w_in, 2, -1)
+        w_in = gate if layout == "no gate" else (gate, up)
+    matrices = jax.tree.map(lambda w: w.mT if transpose else w, (w_in, w_out))
+    return [x, router, *matrices, cotangent, *biases]
 
+
+def _case(row: Row) -> Case:
     three_ops, matrix = program(row, _three_ops), 3 * row.d * row.h
     used = row.experts * (1 - (1 - row.k / row.experts) ** row.tokens)
     passes = 3 if row.work == "moe train" else 1
     return Case(
         row.name,
-        inputs,
+        functools.partial(_inputs, row, row.is_decoding),
         ours=program(row),
         check=checker(three_ops),  # experts.py's cases check that.
         traffic_bytes=int(2 * passes * used * matrix),
@@ -125,4 +162,38 @@ def _skews() -> Iterator[Case]:
         yield _routed(row, "one of eight devices", lambda _, chosen: chosen, 8, 0.5)
 
 
-SUITES = {"moe": lambda: map(_case, rows()), "moe_skew": _skews}
+def variants(row: Row) -> Iterator[Case]:
+    """Each is judged by the time of the row itself, which has halves, SiLU and no biases."""
+    changes: dict[str, dict[str, Any]] = {
+        "interleaved": {"interleaved": True},
+        "a pair": {},
+        "no gate": {},
+        "the other transpose": {"transpose": not row.is_decoding},
+        "gelu": {"activation": "gelu"},
+        "gpt_oss": {"activation": "gpt_oss"},
+        "biases": {},
+    }
+    for label, options in changes.items():
+        transpose = options.get("transpose", row.is_decoding)
+        yield Case(
+            f"{row.name}, {label}",
+            functools.partial(_inputs, row, transpose, layout=label),
+            ours=program(row, **options),
+            check=checker(program(row, _three_ops, **options)),
+            traffic_bytes=0,
+            peers={},
+            varies=(label, row.name),
+        )
+
+
+def _variants_of_qwen() -> Iterator[Case]:
+    for row in rows():
+        if " qwen " in row.name and (not row.is_decoding or row.tokens in (1, 128)):
+            yield from variants(row)
+
+
+SUITES = {
+    "moe": lambda: map(_case, rows()),
+    "moe_skew": _skews,
+    "moe_variants": _variants_of_qwen,
+}

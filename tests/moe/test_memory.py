@@ -1,6 +1,7 @@
 """The memory that XLA plans for training a layer on an H100, which needs no device."""
 
-import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,14 @@ MOST_MEGABYTES = 1920, 970, 2220, 1400, 4820, 4430
 ROWS = [row for row in cases.rows() if row.work == "moe train"]
 
 
-def compiled(row, **options):
+def for_an_h100(function, types):
     one = jax.NamedSharding(jax.sharding.Mesh(four_h100s()[:1], ("x",)), jax.P())
-    operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=one) for shape in row.shapes)
-    return jax.jit(functools.partial(cases.program(row), **options)).lower(*operands).compile()
+    return jax.jit(function).lower(*jax.tree.map(lambda x: x.update(sharding=one), types)).compile()
+
+
+def compiled(row, **options):
+    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in row.shapes]
+    return for_an_h100(cases.program(row, **options), types)
 
 
 @pytest.mark.parametrize(("row", "most"), list(zip(ROWS, MOST_MEGABYTES, strict=True)))
@@ -33,3 +38,22 @@ def test_any_activation_trains_with_six_products():
     """Keeping so little must not cost a second product with `w_out`."""
     calls = hlo.calls(compiled(ROWS[0], activation=jax.nn.relu))
     assert sum("ragged_dot" in x.name or "moe_product" in x.name for x in calls) == 6
+
+
+ONE_TOKEN = next(row for row in cases.rows() if row.is_decoding)
+
+
+@pytest.mark.parametrize(
+    "case", [*cases.variants(ROWS[0]), *cases.variants(ONE_TOKEN)], ids=lambda case: case.name
+)
+def test_no_arrangement_copies_the_matrices(case):
+    """Only our calls make an array that is as large, a gradient."""
+    types = jax.eval_shape(case.inputs, jax.random.key(0))
+    text = for_an_h100(case.ours, types).as_text()
+    makers = {
+        opcode
+        for sizes, opcode in re.findall(r" = \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
+        if math.prod(map(int, sizes.split(","))) >= types[3].size
+    }
+    assert "parameter" in makers
+    assert makers <= {"parameter", "get-tuple-element", "bitcast"}
