@@ -25,11 +25,21 @@ _MOST_DECODING_ROWS = 2048
 _SLICE_MULTIPLE = 8  # Keeps the slices' products aligned.
 
 
+def _gathered(x: jax.Array, *indices: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize >= 4:
+        return x.at[indices].get(mode="clip")
+    # XLA's CPU would widen all of a narrow float array to gather from it. Without the barrier, it
+    # would move the view as integers out of the loop, and make it a copy.
+    x, indices = lax.optimization_barrier((x, indices))
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(bits.at[indices].get(mode="clip"), x.dtype)
+
+
 def _taken(matrices: Quantized, groups: jax.Array, outputs: jax.Array) -> Quantized:
     """These outputs of these matrices, each with scales of its own."""
 
     def take(x: jax.Array | None, block: int) -> jax.Array | None:
-        return x if x is None else x.at[groups[:, None], outputs[None] // block].get(mode="clip")
+        return x if x is None else _gathered(x, groups[:, None], outputs[None] // block)
 
     per_block = (take(x, matrices.block.outputs) for x in (matrices.scales, matrices.zeros))
     by_rows = encoding_of(matrices)._replace(outputs=Blocking(1, 1))
@@ -42,7 +52,7 @@ def _multiply(
     """Tiles of rows by the matrices of their groups."""
     outputs = matrices.shape[1]
     if slices == 1:
-        taken = jax.tree.map(lambda each: tiled.take(each, groups), matrices)
+        taken = jax.tree.map(lambda each: _gathered(each, groups), matrices)
         return x.multiply(rows, unpacked(taken, rows.dtype))
     length = math.ceil(outputs / slices / _SLICE_MULTIPLE) * _SLICE_MULTIPLE
     slices = math.ceil(outputs / length)
