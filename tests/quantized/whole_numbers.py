@@ -132,7 +132,7 @@ def random_product(rng, most_rows=4000, widest=700):
     )
     return Product(
         *(storage, _size(rng, most_rows), outputs, inputs, _size(rng, 20), _pick(rng, BF16, F16)),
-        *(rng.random() < 0.2, rng.random() < 0.4, _pick(rng, 0, 0, 3)),
+        *(rng.random() < 0.1, rng.random() < 0.4, _pick(rng, 0, 0, 3)),
         transpose=storage.scales is not None or rng.random() < 0.5,
     )
 

@@ -40,6 +40,8 @@ def all_jobs():
         *(Job(f"exact-{i}", f"test_exact.py -k counts[{i}]") for i in range(EXACT_PARTS)),
         *(Job(f"ragged-{i}", f"test_ragged.py -k counts[{i}]") for i in range(EXACT_PARTS)),
         *(Job(f"moe-{i}", f"test_moe.py -k counts[{i}]") for i in range(EXACT_PARTS)),
+        *(Job(f"quantized-{i}", f"test_quantized.py -k counts[{i}]") for i in range(EXACT_PARTS)),
+        Job("quantized-unmapped", "test_quantized.py -k unmapped"),
         Job("moe-unmapped", "test_moe.py -k unmapped"),
         Job("unmapped", "test_ragged.py -k unmapped"),
         Job("unmapped-planted", "test_ragged.py -k planted", report="CUDA driver error 700"),

@@ -234,6 +234,17 @@ def moe(layer, kernel=Kernel.FASTEST):
     )
 
 
+def quantized(case, kernel=Kernel.FASTEST):
+    """Both passes of a `Product` or a `Layer` of `quantized.whole_numbers`. Only a layer takes the
+    `kernel`."""
+
+    def function(*operands):
+        with mock.patch.object(moe_api, "Spec", functools.partial(moe_api.Spec, kernel=kernel)):
+            return case.run(*operands)
+
+    return Case(f"quantized({case!r}, {kernel.name})", function, case.draw, case.assert_exact)
+
+
 def experts(tokens, k, width, count, dtype):
     """Both passes of dispatch and of combine."""
     return Case(
