@@ -27,6 +27,7 @@ SUITES: dict[str, dict[tuple[str, str], Collection[str]]] = {
     "kernels": {("all", suite): runner.PEERS for suite in ("bars", "unsorted", "argsort")},
     "experts": {("all", x): ["torch"] for x in ("experts", "skew", "unused", "pipelined")},
     "moe": {("moe", "moe"): ["others"], ("moe", "moe_skew"): (), ("moe", "moe_variants"): ()},
+    "quantized": {("quantized", x): () for x in ("quantized", "quantized_variants")},
     "sample": {
         ("sample", "sample"): runner.PEERS,
         ("sample", "logits"): (),
@@ -57,6 +58,7 @@ SCRIPTS = {
     "half_sums": Script(["dot"]),
     "gelu_error": Script(["gelu"]),
     "dense_accuracy": Script(["dense"]),
+    "quantized_accuracy": Script([]),  # It runs no kernel and downloads a model, so run it alone.
     "switch_sweep": Script(["top_k"], "--resume --seed 2 --points 168"),
     "ragged_sweep": Script(["ragged"], "--resume --seed 3 --points 70"),
     "dot_sweep": Script(["dot"], "--resume --seed 5 --points 60"),

@@ -319,6 +319,65 @@ def _moe() -> dict[str, str]:
     }
 
 
+def _token_counts(results: list[Result]) -> str:
+    """Of the one layer that is timed at every power of two."""
+    pattern = re.compile(r"decode int4 qwen (\d+)x\S+ g=\d+ k=\d+")
+    counts = {int(x[1]): each for each in results if (x := pattern.fullmatch(each["case"]))}
+
+    def rows() -> Iterator[list[str]]:
+        before = None
+        for tokens, x in sorted(counts.items()):
+            ratio = ours(x) / (x["floor_us"] + 15)
+            step = f"{ratio / before:.2f}" if before else ""
+            yield [f"{tokens:,}", _us(x["floor_us"]), _us(ours(x)), f"{ratio:.2f}", step]
+            before = ratio
+
+    return _table("Tokens", "Floor", "Ours", "Over floor + 15", "Step", rows=rows())
+
+
+def quantized_times(results: list[Result]) -> str:
+    if not results:
+        return "These cases have no recorded times."
+    named = {x["case"]: x for x in results}
+
+    def row(x: Result) -> Iterator[Any]:
+        portable = named.get(f"{x['case']}, portable kernels")
+        yield from (x["case"].removeprefix("decode "), _bound(x), _us(ours(x)))
+        yield from (len(x["launches_us"]), _us(portable and ours(portable)))
+
+    plain = [x for x in results if x["suite"] == "quantized"]
+    columns = "Case", _bound_title(plain), "Ours", "Launches", "Portable kernels"
+    compared = [x for x in results if "varies" not in x or x["varies"][1] in named]
+    parts = [
+        _machine(results),
+        _table(*columns, rows=map(row, plain)),
+        "Each figure below is a time over that of the case that it varies:",
+        _variations(compared),
+        "int4 `qwen` at each count of tokens. A step is a ratio over the one above it:",
+        _token_counts(results),
+    ]
+    return "\n\n".join(parts)
+
+
+def _quantized() -> dict[str, str]:
+    def row(x: Result) -> Iterator[str]:
+        yield from (x["case"], f"{x['bits']:.2f}", f"{x['weight_error']:.1%}")
+        yield from (
+            f"{x['divergence']:.4f}",
+            f"{x['same_best_token']:.1%}",
+            f"{x['perplexity']:.2f}",
+        )
+
+    columns = "Format", "Bits per weight", "Weights' error", "KL divergence", "Same best token"
+    is_timed = (record.RESULTS / "quantized.json").exists()
+    return {
+        "quantized_times": quantized_times(load("quantized") if is_timed else []),
+        "quantized_accuracy": _table(
+            *columns, "Perplexity", rows=map(row, load("quantized_accuracy"))
+        ),
+    }
+
+
 def _sampling() -> dict[str, str]:
     results = load("sample")
 
@@ -347,6 +406,7 @@ def _sections() -> dict[str, str]:
     return {
         "machine": _machine(results),
         **_experts(),
+        **_quantized(),
         **_sampling(),
         "summary": _table(
             f"Speed-up over {jax}", "Cases", "Least", "Geometric mean", "Most", rows=summary

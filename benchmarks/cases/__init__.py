@@ -3,4 +3,4 @@
 # Each op's module, and its public name.
 OPS = {"top_k": "top_k", "gelu": "fast_gelu", "dot": "batched_dot", "dense": "dense"}
 # These have suites and results of their own.
-OTHER_OPS = ("ragged", "experts", "moe", "sample")
+OTHER_OPS = ("ragged", "experts", "moe", "quantized", "sample")

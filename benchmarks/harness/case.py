@@ -37,6 +37,8 @@ class Case:
     is_accelerated: bool = False
     # The floating-point operations of the case's matrix products.
     flop: int = 0
+    # How many sets of inputs rotate, where their size does not tell: they share their weights.
+    sets: int | None = None
 
     @property
     def is_compute_bound(self) -> bool:

@@ -21,6 +21,7 @@ _CLAIMS = {
         "ragged": ["jax_halfops/_dot/xla", _SWITCH],
         "experts": [_STOCK],
         "moe": [],
+        "quantized": [],
         "sample": ["benchmarks/cases/gpt2", _STOCK],
         "programs": ["benchmarks/cases/models", "examples/", _STOCK],
     }.items()
@@ -31,6 +32,7 @@ _USES = {
     "dense": ("dot", "gelu"),
     "experts": ("ragged", "top_k"),
     "moe": ("experts", "ragged", "top_k"),
+    "quantized": ("experts", "moe", "ragged", "top_k"),
 }
 
 OPS = tuple(_CLAIMS)

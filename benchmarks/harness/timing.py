@@ -27,10 +27,12 @@ class Timing:
     kernels: list[tuple[str, float]]  # Each launch's name and median time.
 
 
-def input_sets(make: Callable[[jax.Array], Sequence[jax.Array]]) -> InputSets:
+def input_sets(
+    make: Callable[[jax.Array], Sequence[jax.Array]], count: int | None = None
+) -> InputSets:
     first = make(jax.random.key(0))
     size = sum(x.nbytes for x in jax.tree.leaves(first))
-    count = min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(1, size)))
+    count = count or min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(1, size)))
     return jax.block_until_ready([first, *(make(jax.random.key(i)) for i in range(1, count))])
 
 
