@@ -1,15 +1,16 @@
-"""The scratch that XLA plans for an H100, which needs no device."""
+"""The scratch that XLA plans for the CPU, and for an H100, which needs no device."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
+from package import documents
 from sharding.cases import four_h100s, needs_cuda_compiler
 
 import jax_halfops as ho
+from quantized.oracle import FORMATS
 
-pytestmark = needs_cuda_compiler
 on_each = pytest.mark.parametrize("implementation", ["xla", None])
 
 # The experts, the choices, d and h.
@@ -27,6 +28,7 @@ def scratch_mib(function, *types):
     return jax.jit(function).lower(*placed).compile().memory_analysis().temp_size_in_bytes / 2**20
 
 
+@needs_cuda_compiler
 @on_each
 @pytest.mark.parametrize(
     ("format", "model", "tokens"),
@@ -43,6 +45,7 @@ def test_decoding_takes_under_32_mib(format, model, tokens, implementation):
     )
 
 
+@needs_cuda_compiler
 @on_each
 @pytest.mark.parametrize("format", ["mxfp4", "fp8", "plain"])
 def test_many_rows_and_their_gradient_unpack_under_256_mib(format, implementation):
@@ -60,3 +63,27 @@ def test_many_rows_and_their_gradient_unpack_under_256_mib(format, implementatio
         jax.ShapeDtypeStruct((count,), jnp.int32),
     )
     assert scratch_mib(both_passes, lhs, rhs.values if format == "plain" else rhs, sizes) < 256
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_cpu_copies_neither_values_nor_narrow_scales(format):
+    count, _, d, h = QWEN
+    one = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], ("x",)), jax.P())
+
+    def placed(x):
+        dtype = jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=one)
+
+    lhs, sizes = jax.ShapeDtypeStruct((128, d), "float32"), jax.ShapeDtypeStruct((8 * count,), "i4")
+    types = jax.tree.map(placed, (lhs, quantized(format, 8 * count, 2 * h, d), sizes))
+    compiled = jax.jit(functools.partial(ho.ragged_dot, transpose_rhs=True)).lower(*types).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 32 << 20
+
+
+@needs_cuda_compiler
+def test_the_manuals_stack_of_layers_copies_none():
+    count, k, d, h = QWEN
+    types = [((16, d), jnp.bfloat16), ((16, k), jnp.int32), ((16, k), jnp.float32)]
+    tokens = (jax.ShapeDtypeStruct(*each) for each in types)
+    matrices = quantized("int4", 3, count, 2 * h, d), quantized("int4", 3, count, d, h)
+    assert scratch_mib(documents.function("quantized.md", "all_layers"), *tokens, *matrices) < 32

@@ -200,12 +200,19 @@ def test_frozen_matrices_get_no_weight_gradient(storage, activation):
             has_one(0, 1)
 
 
-def test_it_is_a_pytree_that_can_be_pickled():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+def test_it_is_a_pytree_that_can_be_saved(tmp_path):
+    from orbax import checkpoint
+
     q = whole_numbers.matrices(np.random.default_rng(0), AWQ, (2, 8, 160))
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
     assert paths == [".values", ".scales", ".zeros"]
-    loaded = pickle.loads(pickle.dumps(q))
-    np.testing.assert_array_equal(loaded.dequantize(), oracle.weights(AWQ, q))
+    with checkpoint.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "q", {"w": q})
+        saver.wait_until_finished()
+        restored = saver.restore(tmp_path / "q", {"w": jax.tree.map(np.zeros_like, q)})["w"]
+    for loaded in restored, pickle.loads(pickle.dumps(q)):
+        np.testing.assert_array_equal(loaded.dequantize(), oracle.weights(AWQ, q))
     assert "values=None" in repr(jax.tree.map(lambda _: None, q))
 
 
