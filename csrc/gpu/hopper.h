@@ -23,6 +23,16 @@ HALFOPS_DEVICE void SyncWarpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
 }
 
+// setmaxnreg: a whole warpgroup lowers its threads' registers to a number, or waits for more.
+template <int kRegisters>
+HALFOPS_DEVICE void ReleaseRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+HALFOPS_DEVICE void AcquireRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // A phase ends when all its arrivals, and all the bytes that they announced, have come.
 class Mbarrier {
  public:
@@ -105,27 +115,38 @@ inline constexpr int kBoxWidth = 64;
 inline constexpr int kBoxRowBytes = 2 * kBoxWidth;
 inline constexpr int kBoxAlignment = 8 * kBoxRowBytes;
 
+// The block's shared memory, from its first address that suits a box.
+template <typename Storage>
+HALFOPS_DEVICE Storage& AlignedSharedMemory() {
+  char* memory = static_cast<char*>(SharedMemory());
+  return *reinterpret_cast<Storage*>(memory + -SharedAddress(memory) % kBoxAlignment);
+}
+
 using TensorMap = CUtensorMap;
 
 struct Coordinates {
   int x, y, z;
 };
 
+// A box may also have a half or a quarter of kBoxWidth, with the swizzle for that width.
 inline Status MakeTensorMap(const void* address, std::array<uint64_t, 3> sizes,
-                            std::array<uint64_t, 2> stride_bytes, uint32_t box_rows,
-                            TensorMap& map) {
+                            std::array<uint64_t, 2> stride_bytes, uint32_t box_rows, TensorMap& map,
+                            uint32_t box_width = kBoxWidth) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (encode == nullptr) return Status::Error("the driver has no cuTensorMapEncodeTiled");
-  const uint32_t box[] = {kBoxWidth, box_rows, 1};
+  const uint32_t box[] = {box_width, box_rows, 1};
+  const CUtensorMapSwizzle swizzle = box_width == kBoxWidth       ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_width == kBoxWidth / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                  : CU_TENSOR_MAP_SWIZZLE_32B;
   const uint32_t steps[] = {1, 1, 1};
-  const CUresult result = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(address), sizes.data(),
-      stride_bytes.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(address), sizes.data(),
+             stride_bytes.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return Status::Error("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
 }

@@ -29,6 +29,12 @@ HALFOPS_DEVICE T* KeptInMemory(T* pointer) {
   return pointer;
 }
 
+// Hides from the compiler what a number is.
+HALFOPS_DEVICE uint32_t Opaque(uint32_t x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // Asks L2 to fetch a run of whole chunks. GPUs before Hopper ignore it.
 HALFOPS_DEVICE void Prefetch([[maybe_unused]] const void* from, [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -109,6 +115,27 @@ HALFOPS_DEVICE Chunk LoadMatrices(const void* row) {
 HALFOPS_DEFINE_MMA(Half, "f16")
 HALFOPS_DEFINE_MMA(BFloat16, "bf16")
 #undef HALFOPS_DEFINE_MMA
+
+// a * b + c in each half of a word, rounded once. It keeps subnormals.
+#define HALFOPS_DEFINE_FMA(Type, name)                                                 \
+  HALFOPS_DEVICE uint32_t FmaPairs(Type /*tag*/, uint32_t a, uint32_t b, uint32_t c) { \
+    uint32_t d;                                                                        \
+    asm("fma.rn." name "x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));       \
+    return d;                                                                          \
+  }
+HALFOPS_DEFINE_FMA(Half, "f16")
+HALFOPS_DEFINE_FMA(BFloat16, "bf16")
+#undef HALFOPS_DEFINE_FMA
+
+#if __CUDA_ARCH__ >= 890
+#define HALFOPS_CONVERTS_FP8
+// Two float8_e4m3fn to two float16.
+HALFOPS_DEVICE uint32_t ConvertFp8Pair(uint16_t codes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
 
 // Rounds the bits of a float to the nearest TF32. The tensor cores would truncate them.
 HALFOPS_DEVICE uint32_t RoundToTf32(uint32_t bits) {

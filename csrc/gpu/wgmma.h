@@ -106,15 +106,44 @@ HALFOPS_DEVICE void Wgmma(uint64_t a, uint64_t b, bool adds, HalfAccumulator& d)
   HALFOPS_HALF_WGMMA(128);
 }
 
+#define HALFOPS_REGISTER_WGMMA_OF(Type, name, columns)                                      \
+  if constexpr (std::is_same_v<T, Type> && kN == (columns))                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." name "." name        \
+               " {" HALFOPS_REGISTERS_##columns "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;" \
+               : HALFOPS_64(0)                                                              \
+               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
+#define HALFOPS_REGISTER_WGMMA(columns)            \
+  HALFOPS_REGISTER_WGMMA_OF(Half, "f16", columns); \
+  HALFOPS_REGISTER_WGMMA_OF(BFloat16, "bf16", columns)
+
+// Here each warp has its 16 rows of `a` in registers, as MultiplyAdd takes them, and `b` is
+// K-major. It always adds.
+template <typename T, int kN>
+HALFOPS_DEVICE void Wgmma(const Chunk& a, uint64_t b, HalfAccumulator& d) {
+  static_assert(kN == 16 || (kN % 32 == 0 && kN <= 128));
+  HALFOPS_REGISTER_WGMMA(16);
+  HALFOPS_REGISTER_WGMMA(32);
+  HALFOPS_REGISTER_WGMMA(64);
+  HALFOPS_REGISTER_WGMMA(96);
+  HALFOPS_REGISTER_WGMMA(128);
+}
+
 // Makes the compiler finish its own writes to an accumulator here. Were it to move one among the
 // wgmma instructions, ptxas would serialise them.
 HALFOPS_DEVICE void PinRegisters(Accumulator& d) {
   asm volatile("" : HALFOPS_64(0), HALFOPS_64(64)::"memory");
 }
 HALFOPS_DEVICE void PinRegisters(HalfAccumulator& d) { asm volatile("" : HALFOPS_64(0)::"memory"); }
+HALFOPS_DEVICE void PinRegisters(Chunk& a) {
+  asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3])::"memory");
+}
 HALFOPS_DEVICE void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HALFOPS_DEVICE void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-// Waits for all but the last kPending groups.
+// Waits for all but the last kPending groups. Accumulators that are read afterwards must be passed.
+template <int kPending>
+HALFOPS_DEVICE void WgmmaWait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 template <int kPending>
 HALFOPS_DEVICE void WgmmaWait(Accumulator& d) {
   asm volatile("wgmma.wait_group.sync.aligned %128;"

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "handler.h"
 #include "moe/variants.h"
@@ -10,6 +11,8 @@
 namespace halfops::moe {
 
 using Integers = ffi::BufferR1<ffi::S32>;
+// The format of some matrices, and the shifts of their blocks along the rows and the columns.
+using CodingNumbers = ffi::Span<const int32_t>;
 
 // How many of the gate and the up projection one array of z holds.
 constexpr int Joined(Arrangement x) {
@@ -20,8 +23,13 @@ class Call {
  public:
   using Shape = std::initializer_list<int64_t>;
 
+  Call(const int32_t* sizes, int64_t groups, const ffi::RemainingArgs& operands,
+       const ffi::RemainingRets& results)
+      : operands_(operands), results_(results) {
+    groups_ = {sizes, nullptr, Side(groups), Side(groups)};
+  }
   Call(const Integers& sizes, const ffi::RemainingArgs& operands, const ffi::RemainingRets& results)
-      : sizes_(sizes), operands_(operands), results_(results) {}
+      : Call(sizes.typed_data(), sizes.dimensions()[0], operands, results) {}
 
   void Require(bool condition) { is_valid_ = is_valid_ && condition; }
 
@@ -40,6 +48,7 @@ class Call {
   }
 
   int OperandSide(int axis) { return Side(NextOperand(), axis); }
+  int ResultSide(int axis) { return Side(NextResult(), axis); }
   bool ResultIsFloat32() const {
     const auto result = NextResult();
     return result && result->element_type() == ffi::F32;
@@ -49,11 +58,10 @@ class Call {
   Problem ProblemOf(Kind kind, int m) {
     const auto rows = NextOperand();
     const std::optional<DType> dtype = rows ? ToDType(rows->element_type()) : std::nullopt;
-    const int groups = Side(sizes_.dimensions()[0]);
     Problem p{};
     p.kind = kind;
     p.dtype = p.epilogue.dtype = dtype.value_or(DType::kFloat32);
-    p.groups = {sizes_.typed_data(), nullptr, groups, groups};
+    p.groups = groups_;
     p.m = m;
     p.k = Side(rows, 1);
     p.n = Side(NextResult(), kind == Kind::kWeightGradient ? 2 : 1);
@@ -73,19 +81,36 @@ class Call {
     return Operand(p.dtype, {p.groups.count, p.k, p.n});
   }
 
-  // Takes the optional bias, and the result.
-  ragged::Epilogue EpilogueOf(const Problem& p) {
-    const auto* bias = static_cast<const float*>(Optional(ffi::F32, {p.groups.count, p.n}));
-    return {Result(p.dtype, {p.m, p.n}), p.dtype, bias};
+  // Takes the weights and the optional bias. Quantized weights are three operands: their values in
+  // any shape, their optional scales, and their optional zero points.
+  void TakeWeights(CodingNumbers numbers, Product& x) {
+    Require(numbers.size() == 3);
+    if (is_valid_ && numbers[0] != static_cast<int>(quantized::Format::kHalves)) {
+      TakeQuantized(numbers, x);
+    } else {
+      x.p.weights.data = Matrices(x.p);
+    }
+    x.p.epilogue.bias = static_cast<const float*>(Optional(ffi::F32, {x.p.groups.count, x.p.n}));
+  }
+
+  // The same for the up projection of a pair.
+  void TakeSecondWeights(CodingNumbers numbers, Projections& x) {
+    Product second = x.first;
+    TakeWeights(numbers, second);
+    Require(x.first.p.n <= ragged::kMaxSide / 2 && second.coding == x.first.coding);
+    Require((second.p.epilogue.bias == nullptr) == (x.first.p.epilogue.bias == nullptr));
+    x.second_weights = second.p.weights.data;
+    x.second_scales = second.scales;
+    x.second_epilogue = second.p.epilogue;
   }
 
   // Takes the tokens, x, the weights, the optional bias, and the result.
-  Product GatheredProduct(bool transposed) {
+  Product GatheredProduct(bool transposed, CodingNumbers coding) {
     Product product = Gathering(transposed ? Kind::kTransposed : Kind::kPlain);
     Problem& p = product.p;
     p.rows.data = Operand(p.dtype, {OperandSide(0), p.k});
-    p.weights.data = Matrices(p);
-    p.epilogue = EpilogueOf(p);
+    TakeWeights(coding, product);
+    p.epilogue.out = Result(p.dtype, {p.m, p.n});
     return product;
   }
 
@@ -117,6 +142,56 @@ class Call {
  private:
   using Buffer = std::optional<ffi::AnyBuffer>;
 
+  void TakeQuantized(CodingNumbers numbers, Product& x) {
+    using quantized::Format;
+    using quantized::ScaleType;
+    using quantized::ZeroType;
+    const auto is_shift = [](int shift) {
+      return shift >= 0 && shift <= quantized::kWholeSideShift;
+    };
+    Require(numbers[0] > 0 && numbers[0] <= static_cast<int>(Format::kMxfp4));
+    Require(is_shift(numbers[1]) && is_shift(numbers[2]) &&
+            numbers[2] >= quantized::kShortestBlockShift);
+    if (!is_valid_) return;
+    const bool is_k_major = x.p.kind == Kind::kTransposed;
+    const int64_t groups = x.p.groups.count;
+    const int64_t rows = is_k_major ? x.p.n : x.p.k;
+    const int64_t columns = is_k_major ? x.p.k : x.p.n;
+    quantized::Coding& coding = x.coding = {static_cast<Format>(numbers[0])};
+    coding.row_shift = numbers[1];
+    coding.column_shift = numbers[2];
+    coding.scale_rows = static_cast<int>(CeilDiv(rows, 1 << coding.row_shift));
+    coding.scale_columns = static_cast<int>(CeilDiv(columns, 1 << coding.column_shift));
+
+    const Buffer values = TakeOperand();
+    const int64_t row_bits = columns * quantized::BitsOf(coding.format);
+    Require(values && row_bits % 128 == 0 && values->size_bytes() % groups == 0 &&
+            std::cmp_equal(values->size_bytes() / groups, row_bits / 8 * rows));
+    x.p.weights.data = Address(values);
+
+    const Shape shape = {groups, coding.scale_rows, coding.scale_columns};
+    ffi::DataType type = NextType();
+    if (coding.format == Format::kMxfp4) {
+      coding.scale_type = ScaleType::kE8m0;
+      x.scales.scales = Optional(type == ffi::U8 ? type : ffi::F8E8M0FNU, shape);
+      Require(x.scales.scales != nullptr);
+    } else {
+      if (type == ffi::BF16) coding.scale_type = ScaleType::kBFloat16;
+      if (type == ffi::F16) coding.scale_type = ScaleType::kFloat16;
+      x.scales.scales = Optional(coding.scale_type == ScaleType::kFloat32 ? ffi::F32 : type, shape);
+    }
+    type = NextType();
+    if (type == ffi::S8) coding.zero_type = ZeroType::kInt8;
+    if (type == ffi::U8) coding.zero_type = ZeroType::kUint8;
+    x.scales.zeros = Optional(coding.zero_type == ZeroType::kInt32 ? ffi::S32 : type, shape);
+    Require(x.scales.zeros == nullptr || coding.format == Format::kInt4);
+  }
+
+  ffi::DataType NextType() const {
+    const Buffer x = NextOperand();
+    return x ? x->element_type() : ffi::DataType::INVALID;
+  }
+
   Buffer NextOperand() const {
     const auto x = operands_.get<ffi::AnyBuffer>(taken_operands_);
     return x.has_value() ? Buffer(*x) : std::nullopt;
@@ -140,15 +215,19 @@ class Call {
   }
 
   void* Checked(const Buffer& x, DType dtype, Shape shape) {
-    void* data = x ? x->untyped_data() : nullptr;
     Require(x && ToDType(x->element_type()) == dtype && HasShape(*x, shape));
+    return Address(x);
+  }
+
+  void* Address(const Buffer& x) {
+    void* data = x ? x->untyped_data() : nullptr;
     is_aligned_ = is_aligned_ && reinterpret_cast<uintptr_t>(data) % sizeof(gpu::Chunk) == 0;
     return is_valid_ ? data : nullptr;
   }
 
-  const Integers& sizes_;
   const ffi::RemainingArgs& operands_;
   const ffi::RemainingRets& results_;
+  ragged::Groups groups_{};
   size_t taken_operands_ = 0;
   size_t taken_results_ = 0;
   bool is_valid_ = true;

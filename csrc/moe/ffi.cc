@@ -1,6 +1,7 @@
 // The custom calls of moe. Each takes the groups' sizes first, gives its scratch first, and has the
 // attribute `kernel`, which is numbered as ragged::Kernel. An optional operand is left out by
 // passing an empty array. m is the number of rows, and `tokens` gives each of them its row in `x`.
+// `coding` describes the weights, and call.h says which operands they then are.
 #include "gpu/mma.h"
 
 #if HALFOPS_HAS_MMA
@@ -12,9 +13,9 @@ namespace {
 // out[m, n] = x[tokens] weights + bias
 ffi::Error GatheredProduct(gpu::Stream stream, Integers sizes, ffi::RemainingArgs operands,
                            ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results,
-                           int32_t kernel, bool transposed) {
+                           int32_t kernel, bool transposed, CodingNumbers coding) {
   Call call(sizes, operands, results);
-  const Product product = call.GatheredProduct(transposed);
+  const Product product = call.GatheredProduct(transposed, coding);
   return call.Run(*scratch, kernel, stream,
                   [&](const Site& site) { return Multiply(product, site); });
 }
@@ -23,16 +24,15 @@ ffi::Error GatheredProduct(gpu::Stream stream, Integers sizes, ffi::RemainingArg
 // weights and bias. The results are z, in two arrays for a pair, and then A.
 ffi::Error Activate(gpu::Stream stream, Integers sizes, ffi::RemainingArgs operands,
                     ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results, int32_t kernel,
-                    bool transposed, int32_t arrangement, int32_t activation, bool keeps_z) {
+                    bool transposed, CodingNumbers coding, int32_t arrangement, int32_t activation,
+                    bool keeps_z) {
   Call call(sizes, operands, results);
-  Projections projections{call.GatheredProduct(transposed)};
+  Projections projections{call.GatheredProduct(transposed, coding)};
   const Problem& p = projections.first.p;
   Gate gate = call.GateOf(arrangement, activation);
   if (gate.arrangement == Arrangement::kPair) {
-    call.Require(p.n <= ragged::kMaxSide / 2);
-    projections.second_weights = call.Matrices(p);
-    projections.second_epilogue = call.EpilogueOf(p);
-    call.Require((p.epilogue.bias == nullptr) == (projections.second_epilogue.bias == nullptr));
+    call.TakeSecondWeights(coding, projections);
+    projections.second_epilogue.out = call.Result(p.dtype, {p.m, p.n});
   }
   gate.hidden = p.n / Joined(gate.arrangement);
   call.Require(p.n % (kUnitColumns * Joined(gate.arrangement)) == 0);
@@ -48,10 +48,10 @@ ffi::Error Activate(gpu::Stream stream, Integers sizes, ffi::RemainingArgs opera
 // optional shares, and z. The results are s * A, the parts of the gradient of s, and that of z.
 ffi::Error ActivateBackward(gpu::Stream stream, Integers sizes, ffi::RemainingArgs operands,
                             ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results,
-                            int32_t kernel, bool transposed, int32_t arrangement,
-                            int32_t activation) {
+                            int32_t kernel, bool transposed, CodingNumbers coding,
+                            int32_t arrangement, int32_t activation) {
   Call call(sizes, operands, results);
-  const Product product = call.GatheredProduct(transposed);
+  const Product product = call.GatheredProduct(transposed, coding);
   const Problem& p = product.p;
   Gate gate = call.GateOf(arrangement, activation);
   gate.hidden = p.n;
@@ -107,6 +107,29 @@ ffi::Error WeightGradient(gpu::Stream stream, Integers sizes, ffi::RemainingArgs
                   [&](const Site& site) { return Multiply(product, site); });
 }
 
+// What ragged_dot does with quantized weights. The operands are the consecutive numbers of the
+// groups that take part, the rows, the weights and the optional bias. The result has the rows'
+// dtype or float32.
+ffi::Error QuantizedProduct(gpu::Stream stream, Integers sizes, ffi::RemainingArgs operands,
+                            ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results,
+                            int32_t kernel, bool transposed, CodingNumbers coding) {
+  Call call(sizes, operands, results);
+  const int count = call.OperandSide(0);
+  const auto* offset = static_cast<const int32_t*>(call.Optional(ffi::S32, {count}));
+  Product product{
+      call.ProblemOf(transposed ? Kind::kTransposed : Kind::kPlain, call.OperandSide(0))};
+  Problem& p = product.p;
+  call.Require(count <= p.groups.listed);
+  p.groups.count = count;
+  if (count < p.groups.listed) p.groups.offset = offset;
+  p.rows.data = call.Operand(p.dtype, {p.m, p.k});
+  call.TakeWeights(coding, product);
+  if (call.ResultIsFloat32()) p.epilogue.dtype = DType::kFloat32;
+  p.epilogue.out = call.Result(p.epilogue.dtype, {p.m, p.n});
+  return call.Run(*scratch, kernel, stream,
+                  [&](const Site& site) { return Multiply(product, site); });
+}
+
 auto Bind() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<gpu::Stream>>()
@@ -117,11 +140,12 @@ auto Bind() {
       .Attr<int32_t>("kernel");
 }
 
-auto BindGate() {
-  return Bind().Attr<bool>("transposed").Attr<int32_t>("arrangement").Attr<int32_t>("activation");
-}
+auto BindProduct() { return Bind().Attr<bool>("transposed").Attr<CodingNumbers>("coding"); }
 
-HALFOPS_CUSTOM_CALL(jax_halfops_moe_product_v1, GatheredProduct, Bind().Attr<bool>("transposed"));
+auto BindGate() { return BindProduct().Attr<int32_t>("arrangement").Attr<int32_t>("activation"); }
+
+HALFOPS_CUSTOM_CALL(jax_halfops_moe_product_v1, GatheredProduct, BindProduct());
+HALFOPS_CUSTOM_CALL(jax_halfops_quantized_product_v1, QuantizedProduct, BindProduct());
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_activate_v1, Activate, BindGate().Attr<bool>("keeps_z"));
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_activate_backward_v1, ActivateBackward, BindGate());
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_sum_of_products_v1, SumOfProducts,

@@ -2,11 +2,13 @@
 // *gathered*: its row r is then row tokens[r] of the layer's input or cotangent, which is never
 // copied. And a second product may be added to the first, before the one rounding.
 //
-// Operands are float16 or bfloat16, with rows of whole chunks.
+// Operands are float16 or bfloat16, but for weights that are quantized. All have rows of whole
+// chunks.
 #pragma once
 
 #include <cstdint>
 
+#include "quantized/coding.h"
 #include "ragged/plan.h"
 
 namespace halfops::moe {
@@ -23,6 +25,11 @@ struct Product {
   // Shaped like those of `p`. A weight gradient has none.
   const void* second_rows = nullptr;
   const void* second_weights = nullptr;
+  // Of the weights, unless there is a second product.
+  quantized::Coding coding{};
+  quantized::Scales scales{};
+
+  constexpr bool IsQuantized() const { return coding.format != quantized::Format::kHalves; }
 };
 
 // The product of the gathered tokens with one matrix of `w_in`, or with the two of a pair. The
@@ -30,6 +37,7 @@ struct Product {
 struct Projections {
   Product first;
   const void* second_weights = nullptr;
+  quantized::Scales second_scales{};
   ragged::Epilogue second_epilogue{};
 };
 

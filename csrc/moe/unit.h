@@ -69,13 +69,16 @@ HALFOPS_DEVICE Unit Arranged(const Gate& gate, const Unit& unit) {
 
 template <typename T, bool kAligned, typename OnGate, typename OnUp>
 struct UnitPasses {
+  static HALFOPS_DEVICE float Activate(float gate, float up) {
+    return OnGate::At(gate).value * OnUp::At(up).value;
+  }
+
   static HALFOPS_DEVICE void Forward(const Gate& gate, int64_t row, int column, const Unit& z) {
     const Unit x = Separated(gate, z);
     float activated[kUnitColumns];
 #pragma unroll
     for (int i = 0; i < kUnitColumns; ++i) {
-      activated[i] =
-          OnGate::At(Unpack<T>(x.first, i)).value * OnUp::At(Unpack<T>(x.second, i)).value;
+      activated[i] = Activate(Unpack<T>(x.first, i), Unpack<T>(x.second, i));
     }
     StoreOut(gate, row, column, activated);
   }

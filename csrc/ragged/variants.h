@@ -25,7 +25,7 @@ struct Instance {
 template <typename First, typename... Rest>
 struct Instances {
   // Calls `launch(instance)` with the one that serves the problem.
-  static Status Launch(const Problem& p, auto launch) {
+  static Status Launch(const auto& p, auto launch) {
     if (First::Serves(p)) return launch(First{});
     if constexpr (sizeof...(Rest) > 0) {
       return Instances<Rest...>::Launch(p, launch);

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_halfops._core.sharding import Axes
-from jax_halfops._moe import auto_axes, fusion, steps
+from jax_halfops._moe import auto_axes, fusion, native, steps
 from jax_halfops._moe.backward import backward
 from jax_halfops._moe.layout import Experts, Operands, Routing, Spec
 from jax_halfops._moe.sealed import sealed
 from jax_halfops._moe.unfused import unfused
-from jax_halfops._ragged.native import ALIGNED_WIDTH
 
 Kept = tuple[Routing, list[jax.Array]]  # With the pre-activation.
 Leaves = dict[int, jax.Array]  # Some of the operands' leaves, by number.
@@ -32,6 +31,17 @@ def _forward(
     z, activated = steps.activate(spec, routing, x, up, keeps_z=keeps_z)
     rows = steps.multiply(spec, routing, activated, down)
     return steps.combine(spec, routing, rows, weights), (routing, z)
+
+
+@fusion.fused(native.few_tokens)
+def _few_tokens(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
+    return _forward(spec, choices, given, keeps_z=False)[0]
+
+
+def _infer(spec: Spec, choices: jax.Array, given: Operands) -> tuple[jax.Array, None]:
+    if native.are_few(spec, choices, given.experts):
+        return _few_tokens(spec, choices, given.for_kernels()), None
+    return _forward(spec, choices, given, keeps_z=False)[0], None
 
 
 def _divided(
@@ -121,8 +131,7 @@ def _cotangents(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fused_layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
-    forward = functools.partial(_forward, keeps_z=False)
-    return _divided(forward, auto_axes.dividing(choices, given), spec, choices, given)[0]
+    return _divided(_infer, auto_axes.dividing(choices, given), spec, choices, given)[0]
 
 
 def _fused_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
@@ -137,20 +146,11 @@ def _fused_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array
 _fused_layer.defjvp(_fused_layer_jvp, symbolic_zeros=True)
 
 
-def _has_kernels(x: jax.Array, experts: Experts) -> bool:
-    if experts.are_quantized:
-        return False
-    w_out = experts.down.matrices
-    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in w_out.shape):
-        return False
-    return x.dtype.itemsize == 2 and all(size % ALIGNED_WIDTH == 0 for size in w_out.shape[1:])
-
-
 def layer(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     """`choices` are int32, and the weights have the dtype of the sums."""
     x, _, experts = given
     if 0 in (experts.down.matrices.shape[0], choices.shape[-1]):
         return jnp.zeros_like(x)
-    has_kernels = spec.implementation != "xla" and 0 not in x.shape and _has_kernels(x, experts)
+    has_kernels = spec.implementation != "xla" and 0 not in x.shape and native.takes(x, experts)
     spec = spec._replace(has_kernels=has_kernels, auto_axes=auto_axes.dividing(choices, given))
     return (_fused_layer if spec.activation.is_named else _differentiable)(spec, choices, given)

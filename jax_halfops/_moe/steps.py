@@ -20,7 +20,7 @@ from jax_halfops._experts.primitive import move, order
 from jax_halfops._moe import native
 from jax_halfops._moe.fusion import fused
 from jax_halfops._moe.layout import Experts, Projection, Routing, Spec
-from jax_halfops._quantized.matrices import Matrices
+from jax_halfops._quantized.matrices import Matrices, Quantized
 from jax_halfops._quantized.primitive import product
 from jax_halfops._ragged import layout as ragged
 
@@ -67,9 +67,15 @@ def _kind(spec: Spec) -> ragged.Kind:
     return ragged.Kind.TRANSPOSED if spec.transpose else ragged.Kind.PLAIN
 
 
-def multiply(spec: Spec, routing: Routing, rows: jax.Array, projection: Projection) -> jax.Array:
+def _multiply(spec: Spec, routing: Routing, rows: jax.Array, projection: Projection) -> jax.Array:
     operands = (each for each in projection if each is not None)
     return _ragged(spec, routing, _kind(spec), rows.dtype, rows, *operands)
+
+
+def multiply(spec: Spec, routing: Routing, rows: jax.Array, projection: Projection) -> jax.Array:
+    is_quantized = isinstance(projection.matrices, Quantized)
+    step = fused(native.multiply_quantized)(_multiply) if is_quantized else _multiply
+    return step(spec, routing, rows, projection)
 
 
 def spread(

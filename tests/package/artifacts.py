@@ -16,6 +16,8 @@ from dot.oracle import BF16, F16, F32, normal
 from experts import oracle as experts_oracle
 from gelu import oracle as gelu_oracle
 from moe import whole_numbers
+from quantized import oracle as quantized_oracle
+from quantized import whole_numbers as quantized_numbers
 from ragged import oracle as ragged_oracle
 from sample import oracle as sample_oracle
 from top_k import oracle as top_k_oracle
@@ -158,11 +160,11 @@ def _routing(shapes, dtype):
     )
 
 
-def _moe(arrangement, transpose, dtype, activation="silu"):
+def _moe(arrangement, transpose, dtype, activation="silu", tokens="25*b"):
     """Its operands make a layer of `whole_numbers`, with 3 experts and 2 choices."""
     layer = whole_numbers.Layer(25 * BATCH, 16, 72, 3, 2, dtype, arrangement, transpose, activation)
-    shapes = {"gate": "3, 16, 72", "up": "3, 16, 72", "w_out": "3, 72, 16", "x": "25*b, 16"}
-    shapes |= {"b_gate": "3, 72", "b_up": "3, 72", "b_out": "3, 16", "weights": "25*b, 2"}
+    shapes = {"gate": "3, 16, 72", "up": "3, 16, 72", "w_out": "3, 72, 16", "x": f"{tokens}, 16"}
+    shapes |= {"b_gate": "3, 72", "b_up": "3, 72", "b_out": "3, 16", "weights": f"{tokens}, 2"}
     units = {"gate": 128, "b_gate": 128, "up": 1 / 128, "b_up": 1 / 128}
 
     def whole(*operands):
@@ -173,8 +175,24 @@ def _moe(arrangement, transpose, dtype, activation="silu"):
 
     return Artifact(
         lambda *x: whole_numbers.passes(layer)(*whole(*x)),
-        [(shape, F32) for shape in [*shapes.values(), "25*b, 2", "25*b, 16"]],
+        [(shape, F32) for shape in [*shapes.values(), shapes["weights"], shapes["x"]]],
         lambda results, *x: whole_numbers.assert_exact(layer, results, *jax.device_get(whole(*x))),
+    )
+
+
+def _quantized():
+    """Both directions, with int4 matrices that the program holds."""
+    case = quantized_numbers.Product(quantized_oracle.AWQ, 20 * BATCH, 24, 160, 3)
+    _, matrices, *_ = case.draw(np.random.default_rng(0))
+
+    def whole(lhs, cotangent):
+        lhs, cotangent = map(jax.numpy.trunc, (lhs, cotangent))
+        return lhs, matrices, cotangent, None, np.int32([30, 0, 25]), None
+
+    return Artifact(
+        lambda *x: case.run(*whole(*x)),
+        [("20*b, 160", BF16), ("20*b, 24", BF16)],
+        lambda results, *x: case.assert_exact(results, *jax.device_get(whole(*x))),
     )
 
 
@@ -255,6 +273,8 @@ ARTIFACTS = {
     "jax_halfops_moe_activate_backward_v1": _moe("interleaved", True, F16, "gelu"),
     "jax_halfops_moe_sum_of_products_v1": _moe("pair", False, F16),
     "jax_halfops_moe_weight_gradient_v1": _moe("pair", True, BF16),
+    "jax_halfops_moe_few_tokens_v1": _moe("pair", True, BF16, tokens="9"),
+    "jax_halfops_quantized_product_v1": _quantized(),
     "jax_halfops_move_v1": _routing(["9, 16", "27, 16", "9, 3", "9, 3"], BF16),
 }
 

@@ -13,6 +13,13 @@
 namespace halfops::moe::sm90 {
 namespace {
 
+struct Storage {
+  SharedStorage pipeline;
+  Relay<ragged::sm90::kStages> relay;
+};
+constexpr int kSharedBytes = sizeof(Storage) + gpu::kBoxAlignment;
+static_assert(kSharedBytes <= gpu::kHopperSharedBytes);
+
 template <typename T, Kind kKind>
 HALFOPS_DEVICE void Finish(const Arguments& a, const Tile& own, Staging& staging,
                            const Accumulators& accumulators) {
@@ -48,9 +55,7 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage& shared, int consu
     const auto [tile, term_steps] = ragged::sm90::TakeTile(shared, queue, stage);
     if (tile.rows == 0) break;
     const Tile own = OwnPart<kKind>(tile);
-    const ragged::sm90::ThreadBias biases[] = {
-        {BoxBias(a.matrices, own, 0), a.matrices.Column(own, consumer, 0)},
-        {BoxBias(a.matrices, own, 1), a.matrices.Column(own, consumer, 1)}};
+    const Biases biases(a.columns, own, consumer, !kIsGradient);
 
     Accumulators accumulators = {};
     constexpr int kRunSteps = ragged::kLongestWgmmaRun / kStageK;
@@ -62,11 +67,11 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage& shared, int consu
       totals[0].EndRun(step == 0, accumulators[0]);
       totals[1].EndRun(step == 0, accumulators[1]);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (steps > kRunSteps) totals[half].Finish(accumulators[half]);
-      if (!kIsGradient && a.matrices.biases[0] != nullptr) biases[half].AddTo(accumulators[half]);
+    if (steps > kRunSteps) {
+      totals[0].Finish(accumulators[0]);
+      totals[1].Finish(accumulators[1]);
     }
+    biases.AddTo(accumulators);
     Finish<T, kKind>(a, own, staging, accumulators);
   }
   gpu::TmaStoreWait();
@@ -76,54 +81,36 @@ template <typename T, Kind kKind>
 __cluster_dims__(kClusterBlocks, 1, 1)
     HALFOPS_KERNEL(kThreads, 1) void GatheringWgmmaKernel(const __grid_constant__ Arguments a) {
   SharedStorage& shared = ragged::sm90::InitializeStorage(kArrivalsAtFull);
-  const int warpgroup = WarpIndex() / (kWarpgroupThreads / gpu::kLanes);
-  if (warpgroup == kConsumers) {
-    gpu::PrefetchTensorMap(a.matrices.maps[0]);
+  auto& relay = gpu::AlignedSharedMemory<Storage>().relay;
+  relay.Initialize();
+  gpu::SyncCluster();
+  if (const int warp = WarpIndex(); IsConsumer(warp)) {
+    gpu::AcquireRegisters<kConsumerRegisters>();
+    if constexpr (kKind != Kind::kWeightGradient) {
+      ZeroUnusedRows(a.product.p, a.has_gate ? &a.gate : nullptr,
+                     a.schedule.workers * kClusterBlocks);
+    }
+    Consume<T, kKind>(a, shared, warp / kWarpgroupWarps);
+  } else if (IsProducer(warp)) {
+    gpu::ReleaseRegisters<kProducerRegisters>();
+    gpu::PrefetchTensorMap(a.weights[0]);
     ragged::TileScheduler<kTiling<kKind>> scheduler(a.product.p, a.schedule, kKind);
-    gpu::SyncCluster();
-    Produce<kKind>(a, shared, scheduler);
+    Produce<kKind>(a, shared, relay, scheduler);
   } else {
-    gpu::SyncCluster();
-    if constexpr (kKind != Kind::kWeightGradient) ZeroUnusedRows(a);
-    Consume<T, kKind>(a, shared, warpgroup);
+    gpu::ReleaseRegisters<kRelayRegisters>();
+    relay.Run(shared.full);
   }
   gpu::SyncCluster();  // The other block may still arrive at our barriers.
 }
 
-// Maps `width` of the `p.n` columns of each group's matrix, from `first` on.
-Status MapMatrices(const Problem& p, const void* first, uint64_t width, gpu::TensorMap& map) {
-  const uint64_t k = p.k;
-  const uint64_t n = p.n;
-  const uint64_t groups = p.groups.count;
-  if (p.kind == Kind::kPlain) {
-    return gpu::MakeTensorMap(first, {width, k, groups}, {2 * n, 2 * k * n}, kBoxWidth, map);
-  }
-  return gpu::MakeTensorMap(first, {k, width, groups}, {2 * k, 2 * k * n}, kBoxWidth, map);
-}
-
 Status DescribeProjections(const Projections& projections, Arguments& a) {
   Problem& p = a.product.p;
-  Matrices& matrices = a.matrices;
-  const void* second = a.product.second_weights;
-  matrices.biases[0] = matrices.biases[1] = p.epilogue.bias;
-  matrices.bias_stride = matrices.width = p.n;
-  const bool is_forward = a.has_gate && !a.gate.IsBackward();
-  const bool is_pair = is_forward && a.gate.arrangement == Arrangement::kPair;
-  matrices.are_split = is_pair || (is_forward && a.gate.arrangement == Arrangement::kHalves);
-  if (is_pair) {
-    second = projections.second_weights;
-    matrices.biases[1] = projections.second_epilogue.bias;
-  } else if (matrices.are_split) {
-    matrices.width = p.n / 2;
-    second = static_cast<const uint16_t*>(p.weights.data) +
-             int64_t{matrices.width} * (p.kind == Kind::kPlain ? 1 : p.k);
-    if (p.epilogue.bias != nullptr) matrices.biases[1] += matrices.width;
+  a.columns = Columns::Of(projections, a.has_gate && !a.gate.IsBackward() ? &a.gate : nullptr);
+  if (a.product.second_weights != nullptr) a.columns.sources[1].values = a.product.second_weights;
+  for (int i = 0; i < (a.columns.are_split || a.product.second_weights != nullptr ? 2 : 1); ++i) {
+    HALFOPS_RETURN_IF_ERROR(MapWeights(a.product, a.columns, i, kBoxWidth, a.weights[i]));
   }
-  HALFOPS_RETURN_IF_ERROR(MapMatrices(p, p.weights.data, matrices.width, matrices.maps[0]));
-  if (second != nullptr) {
-    HALFOPS_RETURN_IF_ERROR(MapMatrices(p, second, matrices.width, matrices.maps[1]));
-  }
-  if (is_pair) p.n *= 2;
+  p.n = a.columns.Count();
   return a.has_gate ? Status() : ragged::sm90::MapSliding(p.epilogue.out, p.m, p.n, a.out);
 }
 
@@ -138,7 +125,7 @@ Status DescribeWeightGradient(Arguments& a) {
     const int64_t rows = int64_t{p.groups.count} * p.k;
     HALFOPS_RETURN_IF_ERROR(ragged::sm90::MapSliding(p.epilogue.out, rows, p.n, a.out));
   }
-  return ragged::sm90::MapSliding(p.cotangent.data, p.m, p.n, a.matrices.maps[0]);
+  return ragged::sm90::MapSliding(p.cotangent.data, p.m, p.n, a.weights[0]);
 }
 
 }  // namespace
@@ -159,8 +146,7 @@ Status Multiply(const Projections& projections, const Gate* gate, const Site& si
   return Instances::Launch(p, [&]<typename T, Kind kKind>(ragged::Instance<T, kKind> /*tag*/) {
     HALFOPS_RETURN_IF_ERROR(ragged::sm90::PlanClusters(p, kTiling<kKind>, scratch, site.device,
                                                        site.stream, a.schedule));
-    const gpu::Grid grid{int64_t{a.schedule.workers} * kClusterBlocks, kThreads,
-                         ragged::sm90::kSharedBytes};
+    const gpu::Grid grid{int64_t{a.schedule.workers} * kClusterBlocks, kThreads, kSharedBytes};
     HALFOPS_RETURN_IF_ERROR(gpu::Launch(GatheringWgmmaKernel<T, kKind>, grid, site.stream, a));
     return ragged::SumParts(p, a.schedule, site.device, site.stream);
   });

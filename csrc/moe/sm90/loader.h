@@ -3,7 +3,7 @@
 // TMA's boxes.
 #pragma once
 
-#include "moe/sm90/pipeline.h"
+#include "moe/sm90/relay.h"
 #include "ragged/sm90/claims.h"
 #include "ragged/sm90/tensor_maps.h"
 
@@ -11,7 +11,6 @@ namespace halfops::moe::sm90 {
 
 inline constexpr int kRowChunks = kBoxRowBytes / kChunkBytes;
 inline constexpr int kCopies = kBlockRows * kRowChunks / kWarpgroupThreads;  // For each stage.
-inline constexpr int kArrivalsAtFull = kWarpgroupThreads + 1;  // The last announces TMA's bytes.
 
 HALFOPS_DEVICE int ProducerThread() { return gpu::ThreadIndex() - kConsumerThreads; }
 
@@ -119,19 +118,19 @@ class TermGatherer {
 
 // Each block loads the two boxes of one consumer, for both blocks. One lane calls it.
 template <Kind kKind>
-HALFOPS_DEVICE void MulticastWeights(const Matrices& matrices, const Tile& tile, int term, int k,
+HALFOPS_DEVICE void MulticastWeights(const Arguments& a, const Tile& tile, int term, int k,
                                      const Stage& stage, gpu::Mbarrier& full) {
   static_assert(kConsumers == kClusterBlocks);
   full.ArriveAndExpectBytes(sizeof(stage.b));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int column = matrices.Column(tile, RankInCluster(), half);
+    const int column =
+        a.columns.Start(tile.column + RankInCluster() * kConsumerColumns, half, kBoxWidth);
     gpu::Coordinates at = ragged::sm90::SlidingLoad(k, tile.k_end, column);
     if (kKind == Kind::kPlain) at = {column, k, tile.group};
     if (kKind == Kind::kTransposed) at = {k, column, tile.group};
     gpu::TmaLoadMulticast<kClusterBlocks>(BoxOfWeights(stage, RankInCluster(), half),
-                                          matrices.maps[matrices.are_split ? half : term], at,
-                                          full);
+                                          a.weights[a.columns.are_split ? half : term], at, full);
   }
 }
 
@@ -156,6 +155,7 @@ HALFOPS_DEVICE Tile PublishTile(const Schedule& schedule, SharedStorage& shared,
 // empty tile, which uses one pipeline stage.
 template <Kind kKind>
 HALFOPS_DEVICE void Produce(const Arguments& a, SharedStorage& shared,
+                            Relay<ragged::sm90::kStages>& relay,
                             ragged::TileScheduler<kTiling<kKind>>& scheduler) {
   constexpr bool kIsGradient = kKind == Kind::kWeightGradient;
   const bool is_leader = ProducerThread() == 0;
@@ -173,20 +173,18 @@ HALFOPS_DEVICE void Produce(const Arguments& a, SharedStorage& shared,
         const uint32_t index = stage.Index();
         shared.empty[index].Wait(stage.Phase() ^ 1);
         if (is_leader) {
-          MulticastWeights<kKind>(a.matrices, tile, term, k, shared.stages[index],
-                                  shared.full[index]);
+          MulticastWeights<kKind>(a, tile, term, k, shared.stages[index], shared.full[index]);
         }
         gpu::SyncLanes();
         gatherer.Start(rows, k, GatheredRows(shared.stages[index]));
-        shared.full[index].ArriveAfterCopies();
+        relay.PassOn(index);
         ++stage.count;
         k += kStageK;
       } while (k < tile.k_end);
     }
   }
-  gpu::AwaitCopies();
   shared.empty[stage.Index()].Wait(stage.Phase() ^ 1);
-  shared.full[stage.Index()].Arrive();
+  relay.Stop(stage.Index(), is_leader);
   if (is_leader) shared.full[stage.Index()].ArriveAndExpectBytes(0);
 }
 

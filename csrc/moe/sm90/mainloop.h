@@ -27,7 +27,6 @@ HALFOPS_DEVICE void Mainloop(SharedStorage& shared, int consumer, int rows, int 
   do {
     Stage& stage = shared.stages[state.Index()];
     shared.full[state.Index()].Wait(state.Phase());
-    gpu::FenceProxyAsync();  // cp.async wrote the rows through the generic proxy.
     gpu::WgmmaFence();
 #pragma unroll
     for (int i = 0; i < 2 * kStageK / gpu::kWgmmaK; ++i) {

@@ -16,6 +16,7 @@
 // cotangent, the kernel swaps the operands, and stores its result transposed.
 #pragma once
 
+#include "moe/columns.h"
 #include "moe/variants.h"
 #include "ragged/sm90/pipeline.h"
 
@@ -35,8 +36,9 @@ using ragged::sm90::RankInCluster;
 using ragged::sm90::SharedStorage;
 using ragged::sm90::Stage;
 
-inline constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;  // The last are producers.
+inline constexpr int kWarpgroupWarps = kWarpgroupThreads / gpu::kLanes;
 inline constexpr int kBlockRows = 128;
+inline constexpr int kConsumerColumns = 2 * kBoxWidth;
 
 // A block's rows come in multiples of this, which in a weight gradient are whole TMA boxes.
 template <Kind kKind>
@@ -44,7 +46,7 @@ inline constexpr int kRowStep = kKind == Kind::kWeightGradient ? kBoxWidth : 16;
 
 template <Kind kKind>
 inline constexpr ragged::Tiling kTiling{.height = kClusterBlocks * kBlockRows,
-                                        .width = kConsumers * 2 * kBoxWidth,
+                                        .width = kConsumers * kConsumerColumns,
                                         .height_step = kClusterBlocks * kRowStep<kKind>,
                                         .stripe = 8,
                                         .shortest_part = 256};
@@ -67,26 +69,30 @@ HALFOPS_DEVICE Tile OwnPart(Tile tile) {
   return tile;
 }
 
-// The matrices that the rows are multiplied by. If they are *split*, the first holds the gate and
-// the second the up projection, and a consumer takes the same columns of both. Otherwise it takes
-// 128 neighbouring columns, and only a second product has a second matrix.
-struct Matrices {
-  gpu::TensorMap maps[2];
-  const float* biases[2];
-  int bias_stride;
-  int width;  // Of each.
-  bool are_split;
-
-  HALFOPS_DEVICE int Column(const Tile& tile, int consumer, int half) const {
-    return are_split ? tile.column / 2 + consumer * kBoxWidth
-                     : tile.column + (2 * consumer + half) * kBoxWidth;
-  }
-};
+// Maps one source of the columns, in boxes of 64 rows. Its elements are 16 bits in any format.
+inline Status MapWeights(const Product& x, const Columns& columns, int half, int box_width,
+                         gpu::TensorMap& map) {
+  const auto bytes = [&](uint64_t values) {
+    return values * quantized::BitsOf(x.coding.format) / 8;
+  };
+  const Columns::Source& source = columns.sources[half];
+  const bool is_k_major = x.p.kind == Kind::kTransposed;
+  const uint64_t k = x.p.k;
+  const uint64_t width = columns.width;
+  const uint64_t groups = x.p.groups.count;
+  return gpu::MakeTensorMap(
+      static_cast<const char*>(source.values) + bytes(source.first * (is_k_major ? k : 1)),
+      {bytes(is_k_major ? k : width) / 2, is_k_major ? width : k, groups},
+      {bytes(is_k_major ? k : columns.stored), bytes(k * columns.stored)}, kBoxWidth, map,
+      box_width);
+}
 
 struct Arguments {
-  Matrices matrices;
+  // Of each source of the columns if they are split, and else of each product that is added.
+  gpu::TensorMap weights[2];
   gpu::TensorMap out;  // Unless it has a gate.
-  Product product;     // With the columns of both split matrices, and after any swap.
+  Columns columns;
+  Product product;  // With the columns of both sources if they are split, and after any swap.
   Schedule schedule;
   Gate gate;
   bool has_gate;

@@ -8,23 +8,32 @@ namespace halfops::moe::sm90 {
 
 using ragged::sm90::Staging;
 
-// The biases of one accumulator's columns, as ThreadBias takes them.
-class BoxBias {
+// The biases of a thread's two columns in each accumulator. It loads them before the main loop,
+// which hides the latency.
+class Biases {
  public:
-  HALFOPS_DEVICE BoxBias(const Matrices& matrices, const Tile& tile, int half)
-      : bias_(matrices.biases[half]),
-        first_(int64_t{tile.group} * matrices.bias_stride),
-        width_(matrices.width) {}
+  HALFOPS_DEVICE Biases(const Columns& columns, const Tile& tile, int consumer, bool are_wanted)
+      : exist_(are_wanted && columns.HasBias()) {
+    if (!exist_) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int left = columns.Start(tile.column + consumer * kConsumerColumns, i / 2, kBoxWidth);
+      values_[i] = columns.Bias(tile.group, i / 2, ragged::sm90::ColumnOfValue(left, i % 2 * 2));
+    }
+  }
 
-  HALFOPS_DEVICE bool has_bias() const { return bias_ != nullptr; }
-  HALFOPS_DEVICE float Bias(int column) const {
-    return column < width_ ? bias_[first_ + column] : 0;
+  HALFOPS_DEVICE void AddTo(Accumulators& accumulators) const {
+    if (!exist_) return;
+#pragma unroll
+    for (int i = 0; i < kBlockRows; ++i) {
+      const int half = i / (kBlockRows / 2);
+      accumulators[half][i % (kBlockRows / 2) / 4][i % 4] += values_[2 * half + i / 2 % 2];
+    }
   }
 
  private:
-  const float* bias_;
-  int64_t first_;
-  int width_;
+  bool exist_;
+  float values_[4] = {};
 };
 
 // Stores an accumulator that starts at the tile's column `left`. Only parts of sums are float32.
@@ -74,25 +83,24 @@ HALFOPS_DEVICE void StoreSwapped(const Arguments& a, const Tile& own, int left, 
   }
 }
 
-// Zeroes the rows that belong to no group, in everything that the kernel writes.
-HALFOPS_DEVICE void ZeroUnusedRows(const Arguments& a) {
+// The consumers of all `blocks` zero the rows that belong to no group, in all that the kernel
+// writes.
+HALFOPS_DEVICE void ZeroUnusedRows(const Problem& p, const Gate* gate, int blocks) {
   const int64_t thread = gpu::BlockIndex() * kConsumerThreads + gpu::ThreadIndex();
-  const int64_t threads = int64_t{a.schedule.workers} * kClusterBlocks * kConsumerThreads;
-  const Problem& p = a.product.p;
+  const int64_t threads = int64_t{blocks} * kConsumerThreads;
+  if (gate == nullptr) return ragged::ZeroUnusedRows<Chunk>(p, thread, threads);
   const int64_t first = ragged::UsedRows(p).end;
   const auto zero = [&]<typename Word>(void* matrix, int64_t row_bytes, Word word) {
     const int64_t words = row_bytes / sizeof(Word);
     for (int64_t i = first * words + thread; i < p.m * words; i += threads)
       static_cast<Word*>(matrix)[i] = word;
   };
-  if (!a.has_gate) return zero(p.epilogue.out, 2L * p.n, Chunk{});
-  const Gate& gate = a.gate;
-  zero(gate.out, 2L * gate.hidden, Chunk{});
-  if (gate.IsBackward()) zero(gate.parts, 4L * gate.CountParts(), 0.0F);
-  if (!gate.keeps_z) return;
-  const PreActivation& z = gate.IsBackward() ? gate.dz : gate.z;
+  zero(gate->out, 2L * gate->hidden, Chunk{});
+  if (gate->IsBackward()) zero(gate->parts, 4L * gate->CountParts(), 0.0F);
+  if (!gate->keeps_z) return;
+  const PreActivation& z = gate->IsBackward() ? gate->dz : gate->z;
   zero(z.chunks[0], 2L * z.stride, Chunk{});
-  if (gate.arrangement == Arrangement::kPair) zero(z.chunks[1], 2L * z.stride, Chunk{});
+  if (gate->arrangement == Arrangement::kPair) zero(z.chunks[1], 2L * z.stride, Chunk{});
 }
 
 }  // namespace halfops::moe::sm90

@@ -8,15 +8,19 @@ namespace halfops::ragged::sm90 {
 // From this many multiplications on, dynamic tile scheduling is worth the memset of its counter.
 inline constexpr double kMinClaimedWork = 1e10;
 
-inline Status PlanClusters(const Problem& p, Tiling tiling, Scratch scratch,
-                           const gpu::Device& device, gpu::Stream stream, Schedule& schedule) {
-  const int clusters = device.multiprocessors / kClusterBlocks;
-  HALFOPS_RETURN_IF_ERROR(Plan(p, tiling, clusters, scratch.slots, schedule));
+inline Status PlanWorkers(const Problem& p, Tiling tiling, Scratch scratch, int workers,
+                          gpu::Stream stream, Schedule& schedule) {
+  HALFOPS_RETURN_IF_ERROR(Plan(p, tiling, workers, scratch.slots, schedule));
   // A narrow tile takes as long as a full one.
   const double work = double{1} * p.m * RoundUp(p.k, kStageK) * RoundUp(p.n, tiling.width);
   if (work < kMinClaimedWork) return {};
   schedule.counter = scratch.counter;
   return gpu::Check(cudaMemsetAsync(scratch.counter, 0, sizeof(uint32_t), stream));
+}
+
+inline Status PlanClusters(const Problem& p, Tiling tiling, Scratch scratch,
+                           const gpu::Device& device, gpu::Stream stream, Schedule& schedule) {
+  return PlanWorkers(p, tiling, scratch, device.multiprocessors / kClusterBlocks, stream, schedule);
 }
 
 // The number of the cluster's next tile, after `done` others. Block 0 claims it for both blocks.

@@ -72,9 +72,7 @@ static_assert(kSharedBytes <= gpu::kHopperSharedBytes);
 
 // Lays out the block's shared memory. The cluster must synchronise before it uses the barriers.
 HALFOPS_DEVICE SharedStorage& InitializeStorage(int arrivals_at_full) {
-  char* memory = static_cast<char*>(gpu::SharedMemory());
-  auto& shared =
-      *reinterpret_cast<SharedStorage*>(memory + -gpu::SharedAddress(memory) % gpu::kBoxAlignment);
+  auto& shared = gpu::AlignedSharedMemory<SharedStorage>();
   const int thread = gpu::ThreadIndex();
   if (thread < kStages) {
     shared.full[thread].Initialize(arrivals_at_full);

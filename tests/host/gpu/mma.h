@@ -20,6 +20,8 @@ T* KeptInMemory(T* pointer) {
   return pointer;
 }
 
+inline uint32_t Opaque(uint32_t x) { return x; }
+
 // Reads both ends, so that AddressSanitizer checks them.
 inline void Prefetch(const void* from, uint32_t bytes, host::Site site = {}) {
   if (bytes == 0 || (reinterpret_cast<uintptr_t>(from) | bytes) % sizeof(Chunk) != 0) {
@@ -94,6 +96,15 @@ std::array<float, 2> FactorsOf(uint32_t word) {
   } else {
     return {ToFloat(T{static_cast<uint16_t>(word)}), ToFloat(T{static_cast<uint16_t>(word >> 16)})};
   }
+}
+
+// Its callers only multiply or only add, so that the float is rounded just once.
+template <typename T>
+uint32_t FmaPairs(T tag, uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int i) {
+    return std::fma(FactorsOf<T>(a)[i], FactorsOf<T>(b)[i], FactorsOf<T>(c)[i]);
+  };
+  return RoundPair(tag, half(0), half(1));
 }
 
 // Like a tensor core, it truncates, so a long sum of one sign falls short here too.
