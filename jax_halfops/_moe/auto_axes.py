@@ -60,13 +60,16 @@ def flat(axes: sharding.Axes, x: jax.Array) -> jax.Array:
     return (_barrier_p.bind(x) if axes else x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+@jax.jit  # Even in an eager call, XLA must see both arrays in one program.
+def _sharded_like(result: jax.Array, x: jax.Array) -> jax.Array:
+    always = _barrier_p.bind(np.True_)  # So XLA drops the select only once it has the shardings.
+    return lax.select(always, _barrier_p.bind(result), x)
+
+
 def like(axes: sharding.Axes, result: jax.Array, x: jax.Array) -> jax.Array:
     """Gives a result of `run` the shape and the sharding of `x`."""
     result = result.reshape(x.shape)
-    if not axes:
-        return result
-    always = _barrier_p.bind(np.True_)  # So XLA drops the select only once it has the shardings.
-    return lax.select(always, _barrier_p.bind(result), lax.stop_gradient(x))
+    return _sharded_like(result, lax.stop_gradient(x)) if axes else result
 
 
 def run(axes: sharding.Axes, function: Callable[..., Any], own: Any, shared: Any) -> Any:

@@ -67,16 +67,19 @@ def test_it_is_no_less_accurate_than_the_three_ops(implementation):
 
 
 @each_implementation
-def test_a_dropped_token_and_an_unused_expert_spread_no_nan(implementation):
-    arrays, choices, cotangent = oracle.draw(
-        np.random.default_rng(0), (7,), 8, 8, 3, 2, F16, oracle.signs
-    )
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_dropped_token_and_an_unused_expert_spread_no_nan(is_named, implementation):
+    arrays, choices, cotangent = oracle.draw_for_relu((7,), 8, 8, 3, 2)
     choices[0], choices[choices == 1] = -1, 3
     exact = oracle.expected(arrays, choices, cotangent, activation=jax.nn.relu)
     for name, x in arrays.items():
         x[0 if name in ("x", "weights") else 1] = np.nan
-    options = {"activation": jax.nn.relu, "implementation": implementation}
-    oracle.assert_equal(both_passes(arrays, choices, cotangent, **options), exact)
+    relu = functools.partial(oracle.ours, activation=jax.nn.relu)
+    layer = functools.partial(
+        oracle.with_named_relu if is_named else relu, implementation=implementation
+    )
+    results = jax.jit(functools.partial(oracle.both_passes, layer))(arrays, choices, cotangent)
+    oracle.assert_equal(results, exact)
 
 
 def activated(z, h, **options):
@@ -93,9 +96,24 @@ def test_gpt_oss_clamps_an_interleaved_gate():
     np.testing.assert_allclose(slopes, [[0, 6.99995], [-6.44289, 0]], rtol=1e-5)
 
 
+def test_a_pair_of_functions_takes_the_gate_and_the_up_projection():
+    call = functools.partial(activated, h=1, activation=(jnp.square, lambda up: up + 1))
+    value, slopes = jax.value_and_grad(lambda z: call(z)[0])(np.float32([3, 4]))
+    assert (value, slopes.tolist()) == (45, [30, 9])
+
+
 def test_halves_of_an_odd_width_part_in_the_middle():
     y = activated(np.arange(1, 7, dtype=F32), 3)
     np.testing.assert_allclose(y, [2.92423, 8.80797, 17.14633], rtol=1e-5)
+
+
+def test_a_third_derivative_is_that_of_the_activation():
+    def third(function):
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jax.jit(jax.grad(jax.jacfwd(jax.grad(function))))(F32.type(0.75))
+
+    ours = third(lambda z: activated(z[None], 1)[0])
+    np.testing.assert_allclose(ours, third(jax.nn.silu), rtol=1e-5)
 
 
 def test_router_weights_scale_the_bias_and_get_a_gradient_at_zero():
@@ -176,6 +194,7 @@ PAIR = (ones(3, 16, 8),) * 2
         ({"w_in": PAIR, "interleaved": True}, ValueError, "interleaved=True needs"),
         ({"w_in": PAIR[0], "interleaved": True}, ValueError, "interleaved=True needs"),
         ({"w_in": PAIR[0], "activation": "gpt_oss"}, ValueError, "needs a gate"),
+        ({"w_in": PAIR[0], "activation": (abs, abs)}, ValueError, "needs a gate"),
         ({"activation": "swiglu"}, ValueError, "activation must be 'silu'"),
         ({"activation": jax.nn.glu}, ValueError, "must be elementwise"),
         ({"experts": VALID["weights"], "weights": VALID["experts"]}, TypeError, "before their"),

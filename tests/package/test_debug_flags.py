@@ -39,3 +39,17 @@ def test_checkify_reports_a_nan(op, implementation):
     ones = np.ones((8, 8), np.float16)
     assert checked(ones, ones)[0].get() is None
     assert "nan generated" in checked(np.inf * ones, 0 * ones)[0].get()
+
+
+def test_checkify_reports_a_nan_in_the_gradient_of_moe():
+    def gradient(x, w):
+        def loss(x):
+            return ho.moe(x, np.zeros((8, 1), np.int32), None, w, w).sum()
+
+        return jax.grad(loss)(x)
+
+    checked = jax.jit(checkify.checkify(gradient, checkify.nan_checks))
+    x, w = np.ones((8, 8), np.float16), np.ones((1, 8, 8), np.float16)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert checked(x, w)[0].get() is None
+        assert "nan generated" in checked(np.inf * x, 0 * w)[0].get()

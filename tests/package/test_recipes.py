@@ -138,9 +138,16 @@ def layer_operands(normal, tokens, d, h):
     return normal(tokens, d), normal(d, 64, scale=0.25 * d**-0.5), *experts
 
 
+def of_experts(name, **given):
+    route = documents.function("experts.md", "route")
+    return documents.function("experts.md", name, route=route, **given)
+
+
 def test_the_layer_of_experts(normal):
     operands = layer_operands(normal, *size((8192, 1024, 512), (256, 32, 16)))
-    check(documents.function("experts.md", "layer"), gated_layer, *operands, roundings=3)
+    exact = in_float64(gated_layer, operands)
+    for name in ("layer", "three_ops"):
+        assert_close(both_passes(of_experts(name), operands), exact, 3)
 
 
 def test_a_bias_for_each_expert(normal):
@@ -157,14 +164,31 @@ def test_a_bias_for_each_expert(normal):
 
 def test_the_layer_of_experts_on_many_devices(normal):
     mesh, specs = cpu_mesh(e=8), (jax.P("e"), jax.P(), jax.P("e"), jax.P("e"))
-    layer = documents.function("experts.md", "layer")
-    recipe = documents.function("experts.md", "parallel_layer", mesh=mesh, specs=specs, layer=layer)
+    recipe = of_experts("parallel_layer", mesh=mesh, specs=specs)
     operands = layer_operands(normal, 256, 32, 16)
     with jax.set_mesh(mesh):
         operands_on_mesh = jax.device_put(operands, specs)
         actual = both_passes(recipe, operands_on_mesh)
         assert summed_across_devices(recipe, operands_on_mesh) == ["f32"]
     assert_close(actual, in_float64(gated_layer, operands), 3)
+
+
+def test_the_hidden_width_on_many_devices(normal):
+    mesh, columns = cpu_mesh(e=8), jax.P(None, None, "e")
+    specs = jax.P(), jax.P(), columns, columns, jax.P(None, "e"), jax.P()
+    recipe = of_experts("narrow_layer", mesh=mesh, hidden_specs=specs)
+    x, router, w_in, w_out = layer_operands(normal, 256, 32, 16)
+    operands = x, router, *np.split(w_in, 2, -1), w_out, normal(64, 32).astype(F32)
+
+    def reference(x, router, gate, up, w_out, b_out):
+        shares = only_best(x @ router, 8, jax.nn.softmax(x @ router))
+        return gated_layer(x, router, jnp.concatenate([gate, up], -1), w_out) + shares @ b_out
+
+    with jax.set_mesh(mesh):
+        operands_on_mesh = jax.device_put(operands, specs)
+        actual = both_passes(recipe, operands_on_mesh)
+        assert summed_across_devices(recipe, operands_on_mesh) == ["f32"]
+    assert_close(actual, in_float64(reference, operands), 3)
 
 
 def summed_across_devices(function, operands):
@@ -178,11 +202,12 @@ def test_the_readmes_ops(normal):
     x, w = normal(tokens, d, scale=d**-0.25), normal(8, d, d, scale=d**-0.25)
 
     def recipe(x, w, names=("y", "scores")):
-        found = documents.run("README.md", "ho.dispatch", x=x, w=w)
+        found = documents.run("README.md", "ho.moe", x=x, w=w)
         return [found[name] for name in names]
 
     def reference(x, w):
-        y = mixture(lambda x, w: jax.nn.gelu(x @ w), x, only_best(x[:, :8], 2, x[:, :8]), w)
+        shares = only_best(x[:, :8], 2, x[:, :8])
+        y = jax.nn.gelu(mixture(lambda x, w: jax.nn.gelu(x @ w) @ w, x, shares, w))
         return [y, 0.125 * y @ y.T]
 
     check(recipe, reference, x, w)

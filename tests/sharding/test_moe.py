@@ -9,6 +9,7 @@ import pytest
 from dot.oracle import BF16, F16, F32
 from jax import P
 from moe import oracle
+from package import documents
 
 import jax_halfops as ho
 from sharding import hlo
@@ -153,6 +154,13 @@ def test_passes_that_are_compiled_apart_may_have_different_devices():
             y, pullback = jax.device_get(jax.jit(forward, **first)(arrays))
             (gradients,) = jax.jit(lambda f, dy: f(dy), **second)(pullback, cotangent)
             oracle.assert_equal({"y": y, **gradients}, exact)
+
+
+@each_activation
+def test_an_eager_call_on_auto_axes_is_sharded_like_its_tokens(relu_layer):
+    given = oracle.draw_for_relu((8,), 8, 8, 2, 2)
+    arrays, choices, _ = jax.device_put(given, shardings_of(given, cpu_mesh("Auto", "Auto"), ["b"]))
+    assert relu_layer(arrays, choices).sharding.is_equivalent_to(choices.sharding, 2)
 
 
 def test_an_export_on_auto_axes_has_its_gradient():
@@ -344,3 +352,19 @@ def test_four_h100s_on_auto_axes_each_take_a_quarter_of_the_tokens(tokens, has_m
         assert {call.results[-1].shape for call in fused} == {(TOKENS * K // 4, H)}
         like_x = (x for name, x in compiled.output_shardings.items() if name in ("x", "y"))
         assert [x.is_equivalent_to(shardings[1], 3) for x in like_x] == [True] * passes
+
+
+@needs_cuda_compiler
+def test_the_manuals_shard_map_keeps_a_sharded_sequence_in_place_on_auto_axes():
+    grid = jax.sharding.Mesh(np.reshape(four_h100s(), (2, 2)), ("data", "sequence"))
+    own = P("data", "sequence")
+
+    def struct(spec, dtype, *shape):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(grid, spec))
+
+    tokens = (struct(own, *x) for x in [(BF16, 8, 16, D), (np.int32, 8, 16, K), (F32, 8, 16, K)])
+    matrices = struct(P(), BF16, G, D, 2 * H), struct(P(), BF16, G, H, D)
+    recipe = documents.function("sharding.md", "local_moe", grid=grid, own=own)
+    compiled = recipe.lower(*tokens, *matrices).compile()
+    assert "moe_activate_v1" in {call.name for call in hlo.calls(compiled)}
+    assert not hlo.collectives(compiled)
