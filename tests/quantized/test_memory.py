@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from lowering import needs_cuda_build
 from package import documents
 from sharding.cases import four_h100s, needs_cuda_compiler
 
@@ -87,3 +88,20 @@ def test_the_manuals_stack_of_layers_copies_none():
     tokens = (jax.ShapeDtypeStruct(*each) for each in types)
     matrices = quantized("int4", 3, count, 2 * h, d), quantized("int4", 3, count, d, h)
     assert scratch_mib(documents.function("quantized.md", "all_layers"), *tokens, *matrices) < 32
+
+
+@needs_cuda_compiler
+@needs_cuda_build
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="XLA copies each layer's weights")
+@pytest.mark.parametrize(("format", "tokens"), [("int4", 1), ("fp8", 128), ("mxfp4", 128)])
+def test_the_kernels_read_a_scanned_layer_where_it_lies(format, tokens):
+    def scanned(x, experts, weights, *stack):
+        def step(x, matrices):
+            return x + ho.moe(x, experts, weights, *matrices, transpose=True), None
+
+        return jax.lax.scan(step, x, stack)[0]
+
+    count, k, d, h = QWEN
+    types = [((tokens, d), jnp.bfloat16), ((tokens, k), jnp.int32), ((tokens, k), jnp.float32)]
+    matrices = quantized(format, 3, count, 2 * h, d), quantized(format, 3, count, d, h)
+    assert scratch_mib(scanned, *(jax.ShapeDtypeStruct(*x) for x in types), *matrices) < 32

@@ -91,6 +91,31 @@ def test_sharded_scales_get_their_gradient(storage, axes):
     assert jax.typeof(result) == jax.typeof(sharded.scales)
 
 
+@pytest.mark.parametrize(
+    ("kind", "axes"),
+    [("Explicit", ("a", None, "b")), ("Explicit", (None, "a", "b")), ("Auto", ("a", None, None))],
+    ids=str,
+)
+def test_a_sharded_layers_scales_get_the_unsharded_gradient(kind, axes):
+    (tokens, g, h), mesh = axes, mesh_of(kind)
+    plain = layers.Layer(8, 32, 64, 4, 2, BF16, "halves", True, left_out=("biases",))
+    case = Layer(plain, KIMI._replace(scales=F32), BY_ROWS)
+    arrays, frozen, choices, dy = case.draw(np.random.default_rng(0))
+
+    @jax.jit
+    def gradients(x, choices, dy, *matrices):
+        _, pullback = jax.vjp(lambda *w: ho.moe(x, choices, None, *w, transpose=True), *matrices)
+        return [each.scales for each in pullback(dy)]
+
+    given = [arrays["x"], choices, dy]
+    sharded = put(frozen["w_in"], mesh, g, h), put(frozen["w_out"], mesh, g, None, h)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = gradients(*given, frozen["w_in"], frozen["w_out"])
+    for x, y in zip(gradients(*put(given, mesh, tokens), *sharded), expected, strict=True):
+        assert y.any()
+        np.testing.assert_array_equal(x, y)
+
+
 def test_vmap_along_an_explicit_axis_gives_each_members_product():
     rng, mesh, case = np.random.default_rng(0), mesh_of(), Product(KIMI, 6, 8, 64, 3)
     (lhs, q, cotangent, _, sizes, _), other = case.draw(rng), case.draw(rng)
@@ -139,11 +164,17 @@ def test_any_sharding_gives_the_unsharded_layer(
     np.testing.assert_array_equal(wide(program(*operands)), exact["y"])
     assert travels is None or collectives(program) == travels
     gradient = jax.jit(lambda dy, x, *rest: jax.vjp(lambda x: call(x, *rest), x)[1](dy)[0])
-    np.testing.assert_array_equal(wide(gradient(put(dy, mesh, tokens), *operands)), exact["x"])
+    operands = [put(dy, mesh, tokens), *operands]
+    program = gradient.lower(*operands).compile()
+    np.testing.assert_array_equal(wide(program(*operands)), exact["x"])
+    assert "quantized_ragged_dot" in program.as_text()
+    assert "quantized_weight_gradient" not in program.as_text()
 
 
 def split_inputs(q, x):
-    @jax.shard_map(mesh=mesh_of("Auto"), in_specs=(P(None, "a"), P(None, None, "a")), out_specs=P())
+    specs = jax.tree.map(lambda x: P(None, None, "a" if x.shape[2] > 1 else None), q)
+
+    @jax.shard_map(mesh=mesh_of("Auto"), in_specs=(P(None, "a"), specs), out_specs=P())
     def call(x, q):
         part = ho.ragged_dot(x, q, np.int32([3, 1]), None, F32, transpose_rhs=True)
         return jax.lax.psum(part, "a")
@@ -151,7 +182,7 @@ def split_inputs(q, x):
     return jax.jit(call)(x, q)
 
 
-@pytest.mark.parametrize("storage", [GPT_OSS, AWQ, DEEPSEEK], ids=str)
+@pytest.mark.parametrize("storage", [GPT_OSS, AWQ, DEEPSEEK, BY_ROWS], ids=str)
 def test_shard_map_divides_whole_blocks(storage):
     rng = np.random.default_rng(0)
     q, x = whole_numbers.matrices(rng, storage, (2, 8, 512)), ragged.whole(rng, (4, 512))

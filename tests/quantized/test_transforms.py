@@ -1,7 +1,6 @@
 """Quantized matrices under JAX's transformations."""
 
 import functools
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from ragged import oracle as ragged
 from ragged.oracle import IMPLEMENTATIONS
 
 import jax_halfops as ho
-from quantized import oracle, whole_numbers
+from quantized import oracle
 from quantized.oracle import AWQ, BY_ROWS, DEEPSEEK, GPT_OSS, KIMI, PLAIN, Storage
 from quantized.whole_numbers import Layer, Product
 
@@ -100,6 +99,21 @@ def test_an_exported_product_takes_any_number_of_rows_and_groups(implementation)
         each.assert_exact(exported.call(*operands), *operands)
 
 
+@on_each
+def test_an_exported_layer_takes_any_number_of_tokens(implementation):
+    rng = np.random.default_rng(0)
+    arrays, frozen, *_ = operands = LAYER.draw(rng)
+    shapes = {name: "t, _" if name in ("x", "weights") else None for name in arrays}
+    types = jax.export.symbolic_args_specs(
+        operands, (shapes, dict.fromkeys(frozen), "t, _", "t, _")
+    )
+    call = jax.jit(functools.partial(LAYER.run, implementation=implementation))
+    exported = jax.export.export(call, disabled_checks=ho.export_checks())(*types)
+    case = LAYER._replace(plain=LAYER.plain._replace(tokens=70))
+    operands = case.draw(rng)
+    case.assert_exact(exported.call(*operands), *operands)
+
+
 @pytest.mark.parametrize(
     "storage", [AWQ._replace(scales=F32), DEEPSEEK, BY_ROWS, Storage("int8", (None, 2))], ids=str
 )
@@ -130,6 +144,28 @@ def test_a_plain_fp8_rhs_gets_its_gradient(transpose):
     _, pullback = jax.vjp(lambda w: ho.ragged_dot(lhs, w, sizes, transpose_rhs=transpose), rhs)
     exact = ragged.outer(*((cotangent, lhs) if transpose else (lhs, cotangent)), sizes, 2)
     ragged.assert_exact(pullback(cotangent), [exact])
+
+
+@pytest.mark.parametrize("implementation", [None, IMPLEMENTATIONS[1]])
+def test_the_fused_steps_give_the_xla_forms_derivatives_in_the_scales(implementation):
+    case = LAYER._replace(w_in=KIMI, w_out=BY_ROWS)
+    arrays, frozen, choices, dy = case.draw(np.random.default_rng(0))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_modes(implementation, *scales):
+        def call(*scales):
+            matrices = (
+                with_arrays(q, scales=x) for q, x in zip(frozen.values(), scales, strict=True)
+            )
+            options = {"transpose": True, "implementation": implementation}
+            return ho.moe(arrays["x"], choices, arrays["weights"], *matrices, **options)
+
+        return jax.jvp(call, scales, scales)[1], *jax.vjp(call, *scales)[1](dy)
+
+    scales = [q.scales for q in frozen.values()]
+    for x, y in zip(both_modes(implementation, *scales), both_modes("xla", *scales), strict=True):
+        assert y.any()
+        np.testing.assert_array_equal(wide(x), wide(y))
 
 
 def assert_close(results, expected):
@@ -198,51 +234,3 @@ def test_frozen_matrices_get_no_weight_gradient(storage, activation):
     else:
         with pytest.raises(TypeError, match="e8m0fnu scales cannot hold a gradient"):
             has_one(0, 1)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
-def test_it_is_a_pytree_that_can_be_saved(tmp_path):
-    from orbax import checkpoint
-
-    q = whole_numbers.matrices(np.random.default_rng(0), AWQ, (2, 8, 160))
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
-    assert paths == [".values", ".scales", ".zeros"]
-    with checkpoint.StandardCheckpointer() as saver:
-        saver.save(tmp_path / "q", {"w": q})
-        saver.wait_until_finished()
-        restored = saver.restore(tmp_path / "q", {"w": jax.tree.map(np.zeros_like, q)})["w"]
-    for loaded in restored, pickle.loads(pickle.dumps(q)):
-        np.testing.assert_array_equal(loaded.dequantize(), oracle.weights(AWQ, q))
-    assert "values=None" in repr(jax.tree.map(lambda _: None, q))
-
-
-def test_flax_modules_hold_them():
-    from flax import linen, nnx
-
-    arrays, frozen, choices, cotangent = LAYER.draw(np.random.default_rng(0))
-    exact = layers.expected(LAYER.plain, arrays, choices, cotangent)
-    biases = {"b_in": np.hstack([arrays["b_gate"], arrays["b_up"]]), "b_out": arrays["b_out"]}
-
-    def call(x, w_in, w_out):
-        return ho.moe(x, choices, arrays["weights"], w_in, w_out, **biases, transpose=True)
-
-    class New(nnx.Module):
-        def __init__(self, w_in, w_out):
-            self.w_in, self.w_out = nnx.Variable(w_in), nnx.data(w_out)
-
-        def __call__(self, x):
-            return call(x, self.w_in.get_value(), self.w_out)
-
-    class Old(linen.Module):
-        @linen.compact
-        def __call__(self, x):
-            held = (self.variable("frozen", name, frozen.get, name) for name in ("w_in", "w_out"))
-            return call(x, *(each.value for each in held))
-
-    module = nnx.merge(*nnx.split(New(**jax.device_put(frozen))))
-    variables = Old().init(jax.random.key(0), arrays["x"])
-    for y in (
-        nnx.jit(New.__call__)(module, arrays["x"]),
-        jax.jit(Old().apply)(variables, arrays["x"]),
-    ):
-        np.testing.assert_array_equal(wide(y), exact["y"])

@@ -87,6 +87,7 @@ PRODUCTS = [
     Product(Storage("int4", (8, None), zeros="int32"), 9, 40, 64, 2),
     Product(DEEPSEEK, 700, 264, 336, 6, has_bias=True, other_groups=2),
     Product(Storage("fp8", (None, None), BF16), 17, 24, 48, 3, F16),
+    Product(Storage("fp8", (1, 32), oracle.E8M0), 90, 40, 112, 3),
     Product(BY_ROWS, 33, 136, 208, 4, F16, True, True),
     Product(PLAIN[0], 70, 48, 80, 3, transpose=False, has_bias=True),
     Product(PLAIN[1], 70, 48, 80, 3, F16),

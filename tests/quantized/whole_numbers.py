@@ -39,7 +39,8 @@ def _as_scales(storage, factors):
 
 
 def _signs(rng, storage, shape):
-    return 1 if storage.format == "mxfp4" else rng.choice([1, 1, 1, -1], shape)
+    is_unsigned = storage.format == "mxfp4" or storage.scales == oracle.E8M0
+    return 1 if is_unsigned else rng.choice([1, 1, 1, -1], shape)
 
 
 def matrices(rng, storage, shape):

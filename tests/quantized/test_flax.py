@@ -1,0 +1,63 @@
+"""Quantized matrices in Flax's modules, and in saved files."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from dot.oracle import BF16, wide
+from moe import whole_numbers as layers
+
+import jax_halfops as ho
+from quantized import oracle, whole_numbers
+from quantized.oracle import AWQ, GPT_OSS
+
+LAYER = whole_numbers.Layer(layers.Layer(5, 32, 64, 3, 2, BF16, "halves", True), GPT_OSS, AWQ)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+def test_it_is_a_pytree_that_can_be_saved(tmp_path):
+    from orbax import checkpoint
+
+    q = whole_numbers.matrices(np.random.default_rng(0), AWQ, (2, 8, 160))
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
+    assert paths == [".values", ".scales", ".zeros"]
+    with checkpoint.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "q", {"w": q})
+        saver.wait_until_finished()
+        restored = saver.restore(tmp_path / "q", {"w": jax.tree.map(np.zeros_like, q)})["w"]
+    for loaded in restored, pickle.loads(pickle.dumps(q)):
+        np.testing.assert_array_equal(loaded.dequantize(), oracle.weights(AWQ, q))
+    assert "values=None" in repr(jax.tree.map(lambda _: None, q))
+
+
+def test_flax_modules_hold_them():
+    from flax import linen, nnx
+
+    arrays, frozen, choices, cotangent = LAYER.draw(np.random.default_rng(0))
+    exact = layers.expected(LAYER.plain, arrays, choices, cotangent)
+    biases = {"b_in": np.hstack([arrays["b_gate"], arrays["b_up"]]), "b_out": arrays["b_out"]}
+
+    def call(x, w_in, w_out):
+        return ho.moe(x, choices, arrays["weights"], w_in, w_out, **biases, transpose=True)
+
+    class New(nnx.Module):
+        def __init__(self, w_in, w_out):
+            self.w_in, self.w_out = nnx.Variable(w_in), nnx.data(w_out)
+
+        def __call__(self, x):
+            return call(x, self.w_in.get_value(), self.w_out)
+
+    class Old(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            held = (self.variable("frozen", name, frozen.get, name) for name in ("w_in", "w_out"))
+            return call(x, *(each.value for each in held))
+
+    module = nnx.merge(*nnx.split(New(**jax.device_put(frozen))))
+    variables = Old().init(jax.random.key(0), arrays["x"])
+    for y in (
+        nnx.jit(New.__call__)(module, arrays["x"]),
+        jax.jit(Old().apply)(variables, arrays["x"]),
+    ):
+        np.testing.assert_array_equal(wide(y), exact["y"])
