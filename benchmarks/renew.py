@@ -22,6 +22,7 @@ from benchmarks import bars
 from benchmarks.harness import record, runner, sources
 
 _JAX = ("default", "jax")
+_THREADS_FOR_LAYERS = 7  # More would not fit the GPU: a layer and its check take up to 10 GB.
 # Each file of cases, with its suites and their peers. A suite is that of one op, or of "all".
 SUITES: dict[str, dict[tuple[str, str], Collection[str]]] = {
     "kernels": {("all", suite): runner.PEERS for suite in ("bars", "unsorted", "argsort")},
@@ -127,7 +128,7 @@ def _run_cases(names: list[str], ops: list[str], output: Path) -> str | None:
             for key, (entry, peers) in cases.items()
             if log.needs(key) and set(ops) & set(sources.with_used([entry.op]))
         ]
-    return runner.run(tasks)
+    return runner.run(tasks, _THREADS_FOR_LAYERS if "moe" in names else runner.THREADS)
 
 
 def _run_script(names: list[str], ops: list[str], output: Path) -> str | None:

@@ -122,6 +122,7 @@ def _case(row: Row) -> Case:
         peers={"three ops": three_ops},
         bar_us=BARS_US[row.name],
         flop=2 * passes * row.tokens * row.k * matrix,
+        rotates_tokens=row.is_decoding,
     )
 
 
@@ -182,6 +183,7 @@ def variants(row: Row) -> Iterator[Case]:
             check=checker(program(row, _three_ops, **options)),
             traffic_bytes=0,
             peers={},
+            rotates_tokens=row.is_decoding,
             varies=(label, row.name),
         )
 

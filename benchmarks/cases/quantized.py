@@ -20,7 +20,6 @@ from jax_halfops._moe.primitive import whole_layer
 from jax_halfops._ragged.native import Kernel
 
 _SCALES_ALLOWANCE = 1.1  # For zero points, or for groups of 32.
-_TOKEN_SETS = 8  # One token's experts fit the L2 cache, but those of eight do not.
 _CHECKED_TOKENS = 8
 _ROOT_MEAN_SQUARES = {"bf16": 0.6, "fp8": 13, "int8": 74, "int4": 4.6, "mxfp4": 2.9}  # Of codes.
 
@@ -187,7 +186,7 @@ def _case(row: Row) -> Case:
         peers={},
         bar_us=BARS_US.get(row.named()),
         flop=2 * row.tokens * k * 3 * d * h,
-        sets=_TOKEN_SETS,
+        rotates_tokens=True,
     )
 
 
@@ -202,7 +201,7 @@ def _varied(row: Row, label: str, factor: float | None, other: Row, **fields: An
 def _training(row: Row) -> Case:
     """The layer's value, and the tokens' gradient."""
     case = _case(row)
-    changes = {"ours": _program(row, _moe, trains=True), "flop": 2 * case.flop, "sets": None}
+    changes = {"ours": _program(row, _moe, trains=True), "flop": 2 * case.flop}
     return dataclasses.replace(case, name=row.named("train tokens"), bar_us=None, **changes)
 
 

@@ -37,8 +37,9 @@ class Case:
     is_accelerated: bool = False
     # The floating-point operations of the case's matrix products.
     flop: int = 0
-    # How many sets of inputs rotate, where their size does not tell: they share their weights.
-    sets: int | None = None
+    # Whether only the first input rotates. One token's experts fit the L2 cache, however large the
+    # layer is, but those of several do not.
+    rotates_tokens: bool = False
 
     @property
     def is_compute_bound(self) -> bool:

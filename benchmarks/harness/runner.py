@@ -105,7 +105,7 @@ def _prepared(tasks: Sequence[Task], threads: int) -> Iterator[tuple[Task, Any]]
 
 def _measure(task: Task, compiled: dict[str, Compiled], copy_rate: float) -> record.Result:
     op, suite, case = task.entry
-    sets = timing.input_sets(case.inputs, case.sets)
+    sets = timing.input_sets(case.inputs, case.rotates_tokens)
     timings = {name: timing.time_jax(call, sets) for name, call in compiled.items()}
     us = {name: each.us for name, each in timings.items()}
     if "torch" in task.peers and case.torch:

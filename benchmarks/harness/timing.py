@@ -27,13 +27,14 @@ class Timing:
     kernels: list[tuple[str, float]]  # Each launch's name and median time.
 
 
-def input_sets(
-    make: Callable[[jax.Array], Sequence[jax.Array]], count: int | None = None
-) -> InputSets:
+def input_sets(make: Callable[[jax.Array], Sequence[Any]], shares: bool = False) -> InputSets:
+    """If it `shares`, only the first input differs between them."""
     first = make(jax.random.key(0))
-    size = sum(x.nbytes for x in jax.tree.leaves(first))
-    count = count or min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(1, size)))
-    return jax.block_until_ready([first, *(make(jax.random.key(i)) for i in range(1, count))])
+    own = 1 if shares else len(first)
+    size = sum(x.nbytes for x in jax.tree.leaves(first[:own]))
+    count = min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(1, size)))
+    rest = ([*make(jax.random.key(i))[:own], *first[own:]] for i in range(1, count))
+    return jax.block_until_ready([first, *rest])
 
 
 def launches(run: Callable[[], Any]) -> list[tuple[str, float]]:

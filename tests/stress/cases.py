@@ -18,6 +18,9 @@ from experts import oracle as experts_oracle
 from gelu import oracle as gelu_oracle
 from gelu.shapes import LAYOUTS
 from moe import whole_numbers
+from quantized import oracle as quantized_oracle
+from quantized.whole_numbers import Layer as QuantizedLayer
+from quantized.whole_numbers import Product
 from ragged import oracle as ragged_oracle
 from sample import oracle as sample_oracle
 from top_k import oracle as top_k_oracle
@@ -27,6 +30,7 @@ import jax_halfops as ho
 from jax_halfops._core import extension
 from jax_halfops._dot import native
 from jax_halfops._moe import api as moe_api
+from jax_halfops._quantized import native as quantized_native
 from jax_halfops._ragged.native import TARGET as RAGGED_TARGET
 from jax_halfops._ragged.native import Kernel
 
@@ -235,14 +239,21 @@ def moe(layer, kernel=Kernel.FASTEST):
 
 
 def quantized(case, kernel=Kernel.FASTEST):
-    """Both passes of a `Product` or a `Layer` of `quantized.whole_numbers`. Only a layer takes the
-    `kernel`."""
+    """Both passes of a `Product` or a `Layer` of `quantized.whole_numbers`."""
+    call = functools.partial(quantized_native.call, kernel=kernel)
 
     def function(*operands):
         with mock.patch.object(moe_api, "Spec", functools.partial(moe_api.Spec, kernel=kernel)):
             return case.run(*operands)
 
-    return Case(f"quantized({case!r}, {kernel.name})", function, case.draw, case.assert_exact)
+    class Lowered(Case):
+        """A product chooses its kernel as it is lowered."""
+
+        def compare(self, rng, count=1):
+            with mock.patch.object(quantized_native, "call", call):
+                super().compare(rng, count)
+
+    return Lowered(f"quantized({case!r}, {kernel.name})", function, case.draw, case.assert_exact)
 
 
 def experts(tokens, k, width, count, dtype):
@@ -300,6 +311,8 @@ def one_of_each():
         *[ragged(700, 136, 264, 5, BF16)] * HAS_RAGGED,
         experts(1100, 3, 16, 40, BF16),
         *[moe(whole_numbers.Layer(300, 72, 136, 3, 2, BF16, "pair"))] * HAS_RAGGED,
+        *[moe(whole_numbers.Layer(9, 520, 40, 3, 2, BF16))] * HAS_RAGGED,
+        *[quantized(Product(quantized_oracle.AWQ, 90, 136, 160, 3))] * HAS_RAGGED,
         sample(2, 40001, BF16),
     ]
 
@@ -351,6 +364,14 @@ def listed():
     for kernel in (Kernel.DIRECT, Kernel.PIPELINED, Kernel.SM90):
         for options in [(F16, "interleaved", False), (BF16, "pair", True)]:
             cases.append(moe(whole_numbers.Layer(300, 72, 136, 3, 2, *options), kernel))
+    for options in [(BF16, "halves", True), (F16, "pair", True), (F16, "interleaved", False)]:
+        cases.append(moe(whole_numbers.Layer(9, 72, 40, 3, 2, *options)))
+    storages = [getattr(quantized_oracle, x) for x in ("GPT_OSS", "KIMI", "DEEPSEEK", "BY_ROWS")]
+    for kernel in (Kernel.PIPELINED, Kernel.SM90):
+        for storage, dtype in itertools.product(storages, (F16, BF16)):
+            cases.append(quantized(Product(storage, 90, 72, 288, 2, dtype), kernel))
+    plain = whole_numbers.Layer(150, 160, 96, 3, 2, BF16, "halves", True)
+    cases.append(quantized(QuantizedLayer(plain, storages[0], storages[0]), Kernel.SM90))
     cases += [
         sample(rows, n, dtype) for rows, n in [(20, 61), (20, 5003), (3, 70001)] for dtype in DTYPES
     ]

@@ -27,5 +27,5 @@ def test_unmapped_memory_beside_each_array_is_never_touched(harness, side):
     shapes = [(1, 8, 8, 1, 1), (63, 56, 136, 2, 1), (70, 264, 72, 5, 3), (300, 72, 264, 9, 2)]
     with harness.using(bare=1, unmapped=side):
         for shape, arrangement in zip(shapes, oracle.ARRANGEMENTS, strict=True):
-            for kernel in (Kernel.PIPELINED, Kernel.SM90):
+            for kernel in (Kernel.PIPELINED, Kernel.SM90):  # The first shape has few tokens.
                 cases.moe(Layer(*shape, BF16, arrangement, side == 1), kernel).compare(rng, 3)
