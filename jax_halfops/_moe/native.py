@@ -171,7 +171,7 @@ def activate_backward(
 
 
 def sum_of_products(
-    spec: Spec, routing: Routing, rows: Sequence[jax.Array], matrices: Sequence[Matrices]
+    spec: Spec, routing: Routing, rows: Sequence[jax.Array], matrices: Sequence[Any]
 ) -> jax.Array:
     if isinstance(matrices[0], Quantized):
         first, second = (

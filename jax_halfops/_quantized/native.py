@@ -19,7 +19,7 @@ TARGET = "jax_halfops_quantized_product_v1"
 # As in csrc/quantized/coding.h.
 _FORMATS = None, "fp8", "int8", "int4", "mxfp4"
 _SHORTEST_BLOCK, _WHOLE_SIDE = 32, 2**30
-_SCALE_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16, *formats.EXPONENT_DTYPES
+_SCALE_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 _ZERO_DTYPES = jnp.int32, jnp.int8, jnp.uint8
 
 
@@ -48,11 +48,8 @@ def _cast(x: Any, dtypes: tuple[Any, ...]) -> jax.Array | None:
 def operands(matrices: Matrices) -> list[jax.Array | None]:
     if not isinstance(matrices, Quantized):
         return [matrices]
-    return [
-        matrices.values,
-        _cast(matrices.scales, _SCALE_DTYPES),
-        _cast(matrices.zeros, _ZERO_DTYPES),
-    ]
+    dtypes = formats.EXPONENT_DTYPES if matrices.format == "mxfp4" else _SCALE_DTYPES
+    return [matrices.values, _cast(matrices.scales, dtypes), _cast(matrices.zeros, _ZERO_DTYPES)]
 
 
 def or_empty(x: jax.Array | None) -> jax.Array:
