@@ -23,6 +23,14 @@ HALFOPS_DEVICE void SyncWarpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
 }
 
+// elect.sync: true in one lane of the warp, with no register for the lane's number.
+HALFOPS_DEVICE bool ElectLane() {
+  uint32_t is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+               : "=r"(is_elected));
+  return is_elected != 0;
+}
+
 // setmaxnreg: a whole warpgroup lowers its threads' registers to a number, or waits for more.
 template <int kRegisters>
 HALFOPS_DEVICE void ReleaseRegisters() {

@@ -151,8 +151,10 @@ void StreamingKernel(Arguments a) {
   if (is_sorted && gpu::BlockIndex() < a.schedule.workers) {
     Problem whole = a.product.p;
     whole.n = a.columns.width;
-    ragged::ZeroUnusedRows<uint16_t>(whole, gpu::BlockIndex() * kThreads + gpu::ThreadIndex(),
-                                     int64_t{a.schedule.workers} * kThreads);
+    const int64_t thread = gpu::BlockIndex() * kThreads + gpu::ThreadIndex();
+    const int64_t threads = int64_t{a.schedule.workers} * kThreads;
+    a.is_aligned ? ragged::ZeroUnusedRows<Chunk>(whole, thread, threads)
+                 : ragged::ZeroUnusedRows<uint16_t>(whole, thread, threads);
   }
   const Assignment own =
       is_sorted ? ListSortedRows(a, shared.list) : ListChosenRows(a, shared.list);

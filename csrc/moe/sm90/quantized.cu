@@ -46,6 +46,8 @@ HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared) {
     }
     gpu::SyncWarpgroup(kConsumers);
     const Tile tile = shared.tiles[at.index];
+    gpu::SyncWarpgroup(
+        kConsumers);  // For compute-sanitizer, which cannot follow cp.async's arrivals.
     if (tile.rows == 0) break;
     const RowGatherer gatherer(a.product, tile);
 #pragma unroll 1

@@ -42,17 +42,22 @@ class Mainloop {
       scales_.MoveTo(k);
       shared_.full[position_.index].Wait(position_.phase);
       Multiply<kN>(stage, 0, k, accumulators);
-      if (k > k_begin && Lane() == 0) shared_.empty[last].Arrive();
+      if (k > k_begin) Release(last);
       Multiply<kN>(stage, kSlabSide, k, accumulators);
       last = position_.index;
       position_.Advance();
       k += kStageK;
     } while (k < k_end);
     gpu::WgmmaWait<0>(accumulators);
-    if (Lane() == 0) shared_.empty[last].Arrive();
+    Release(last);
   }
 
  private:
+  HALFOPS_DEVICE void Release(uint32_t stage) const {
+    gpu::SyncLanes();
+    if (gpu::ElectLane()) shared_.empty[stage].Arrive();
+  }
+
   // Starts the products of the slab `first` values of k into a stage, and finishes those before.
   // They go 16 values of k at a time; with more in flight, ptxas serialises them.
   template <int kN>
