@@ -42,20 +42,21 @@ class Mainloop {
       scales_.MoveTo(k);
       shared_.full[position_.index].Wait(position_.phase);
       Multiply<kN>(stage, 0, k, accumulators);
-      if (k > k_begin) Release(last);
+      Release(last, k > k_begin);
       Multiply<kN>(stage, kSlabSide, k, accumulators);
       last = position_.index;
       position_.Advance();
       k += kStageK;
     } while (k < k_end);
     gpu::WgmmaWait<0>(accumulators);
-    Release(last);
+    Release(last, true);
   }
 
  private:
-  HALFOPS_DEVICE void Release(uint32_t stage) const {
+  // A branch around all of this would make ptxas serialise the products.
+  HALFOPS_DEVICE void Release(uint32_t stage, bool exists) const {
     gpu::SyncLanes();
-    if (gpu::ElectLane()) shared_.empty[stage].Arrive();
+    if (gpu::ElectLane() && exists) shared_.empty[stage].Arrive();
   }
 
   // Starts the products of the slab `first` values of k into a stage, and finishes those before.
