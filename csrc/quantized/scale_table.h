@@ -22,7 +22,8 @@ class ScaleTable {
   static constexpr bool kHasOffset = kFormat == Format::kInt4;
 
   // A last entry of zeros serves slabs past the end of k. One more chunk avoids bank conflicts.
-  using Words = Chunk[kEntries + 1][kKMajor ? 9 : 4];
+  static constexpr int kEntryChunks = kKMajor ? 9 : 4;
+  using Words = Chunk[kEntries + 1][kEntryChunks];
 
  public:
   struct Storage {
@@ -41,7 +42,7 @@ class ScaleTable {
              (kKMajor ? int64_t{first >> coding.row_shift} * coding.scale_columns
                       : first >> coding.column_shift);
     first_entry_ = (k_begin >> Shift()) - kEntries;
-    if (Lane() < sizeof(Words) / sizeof(Chunk) / (kEntries + 1)) {
+    if (Lane() < kEntryChunks) {
 #pragma unroll
       for (Words& words : storage.words) words[kEntries][Lane()] = {};
     }
@@ -86,9 +87,11 @@ class ScaleTable {
     const uint32_t stride = gpu::Opaque(static_cast<uint32_t>(coding_.scale_columns));
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) {
-      const uint32_t row = kKMajor ? i : (first_entry + i) * kSlabSide + Lane();
+      const int row = kKMajor ? i : (first_entry + i) * kSlabSide + Lane();
       const bool exists = kKMajor || (exists_ && row < k_end_);
-      to[i] = exists ? static_cast<int64_t>(from[uint64_t{row >> coding_.row_shift} * stride]) : 0;
+      to[i] = exists ? static_cast<int64_t>(
+                           from[uint64_t{static_cast<uint32_t>(row) >> coding_.row_shift} * stride])
+                     : 0;
     }
   }
 

@@ -27,7 +27,7 @@ struct SharedStorage {
     S stages[S::kCount];
     Sums sums;
   };
-  typename quantized::ScaleTable<T, kFormat, kKMajor>::Storage scales[kWarps];
+  quantized::ScaleTable<T, kFormat, kKMajor>::Storage scales[kWarps];
   RowList list;
 };
 
@@ -148,7 +148,7 @@ HALFOPS_KERNEL(kThreads, kBlocks)
 void StreamingKernel(Arguments a) {
   auto& shared = *reinterpret_cast<SharedStorage<T, kFormat, kKMajor>*>(gpu::PinnedSharedMemory());
   const bool is_sorted = a.choices.experts == nullptr;
-  if (is_sorted && gpu::BlockIndex() < a.schedule.workers) {
+  if (is_sorted && static_cast<int>(gpu::BlockIndex()) < a.schedule.workers) {
     Problem whole = a.product.p;
     whole.n = a.columns.width;
     const int64_t thread = gpu::BlockIndex() * kThreads + gpu::ThreadIndex();

@@ -9,7 +9,7 @@ namespace halfops::moe::sm90::unpacking {
 template <typename T, Format kFormat, bool kKMajor>
 class Mainloop {
   using Shared = SharedStorage<T, kFormat, kKMajor>;
-  using S = typename Shared::S;
+  using S = Shared::S;
 
  public:
   // For warp `own` of a consumer.
@@ -85,7 +85,7 @@ class Mainloop {
   Shared& shared_;
   Position<Shared::kStages>& position_;
   quantized::SlabReader<T, kFormat, kKMajor, S::kRowChunks, kBoxWidth> reader_;
-  typename Shared::Table scales_;
+  Shared::Table scales_;
 };
 
 }  // namespace halfops::moe::sm90::unpacking

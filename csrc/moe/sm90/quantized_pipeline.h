@@ -34,7 +34,7 @@ template <typename T, Format kFormat, bool kKMajor>
 struct SharedStorage {
   using S = Stage<kFormat, kKMajor>;
   using Table = quantized::ScaleTable<T, kFormat, kKMajor>;
-  using Tables = typename Table::Storage[kConsumers * kWarpgroupWarps];
+  using Tables = Table::Storage[kConsumers * kWarpgroupWarps];
   static constexpr int kStages =
       (gpu::kHopperSharedBytes - gpu::kBoxAlignment - ragged::sm90::kBookkeepingBytes -
        kConsumers * sizeof(ragged::sm90::StoreBuffers) - sizeof(Tables)) /
