@@ -260,7 +260,9 @@ def _dense_accuracy() -> str:
 def _programs(results: Iterable[Result]) -> str:
     def row(x: Result) -> Iterator[str]:
         us, peaks = x["us"], x.get("peak_bytes", {})
-        yield from (x["case"], _us(us["ours"]), _us(us["jax"]), _times(us["jax"] / us["ours"]))
+        fastest = (f" ({name})" for name, t in x.get("stock_us", {}).items() if t == us["jax"])
+        yield from (x["case"], _us(us["ours"]), _us(us["jax"]) + next(fastest, ""))
+        yield _times(us["jax"] / us["ours"])
         yield " against ".join(f"{x / 1e9:.1f}" for x in peaks.values())
 
     columns = "Program", "With jax_halfops, us", "Stock JAX, us", "Speed-up", "Peak GB"

@@ -1,8 +1,8 @@
-"""What `wall_clock` times: training steps, the examples, one layer, and tiny calls."""
+"""What `wall_clock` times: whole models, the examples, one layer, and tiny calls."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_halfops as ho
-from benchmarks.cases import OPS, models, stock
+from benchmarks.cases import OPS, gpt_oss, models, qwen, stock
 from examples import experts, sampling, search
 
 TINY_CALL_ALLOWANCE = 1.2
@@ -23,7 +23,8 @@ class Program:
     name: str
     inputs: Callable[[], tuple[Any, ...]]
     ours: Callable[..., Any]
-    stock: Callable[..., Any]
+    # Or several ways to write it, by name. The fastest is then the baseline.
+    stock: Callable[..., Any] | Mapping[str, Callable[..., Any]]
     # The most that the results may differ: the norm of the difference over that of stock JAX's.
     tolerance: float
     # The ops that it runs, as `harness/sources.py` names them.
@@ -38,6 +39,12 @@ class Program:
     is_whole: bool = False
     # Whether our version is lowered under `ho.accelerate()`.
     is_accelerated: bool = False
+    # Whether a whole program needs the GPU's memory to itself.
+    is_large: bool = False
+
+    @property
+    def stock_versions(self) -> Mapping[str, Callable[..., Any]]:
+        return self.stock if isinstance(self.stock, Mapping) else {"jax": self.stock}
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -155,6 +162,47 @@ def training(mixture: models.Mixture, encoder: models.Encoder) -> Iterator[Progr
     yield step(
         f"ViT-Base on {encoder.batch} x {encoder.tokens} tokens", encoder, ho, ops=("dot", "gelu")
     )
+
+
+def decoding(model: gpt_oss.Model) -> Iterator[Program]:
+    decode = functools.partial(functools.partial, gpt_oss.decode, model)
+    for batch, bar in (1, 1 / 2.5), (32, NO_SLOWER):
+        yield Program(
+            f"decode {model.steps} tokens of gpt-oss-120b in MXFP4 at batch {batch}",
+            functools.partial(gpt_oss.inputs, model, batch),
+            decode(gpt_oss.ours),
+            {name: decode(layer) for name, layer in gpt_oss.STOCK.items()},
+            tolerance=0.03,
+            ops=("quantized",),
+            bar=bar,
+            settled=gpt_oss.with_fixed_routes,
+            compared=lambda result: result[1][0],  # After one swap, two texts never meet again.
+            is_whole=True,
+            is_large=True,
+        )
+
+
+def scanned_training(model: qwen.Model) -> Iterator[Program]:
+    step = functools.partial(functools.partial, qwen.train_step, model)
+    name = f"train {model.layers} layers of Qwen3-30B-A3B on {model.batch} x {model.tokens} tokens"
+    for label, layer, ops in [
+        ("moe", qwen.fused, ("moe",)),
+        ("accelerate", functools.partial(qwen.three_ops, stock), ("top_k", "ragged")),
+        ("three ops", functools.partial(qwen.three_ops, ho), ("experts",)),
+    ]:
+        yield Program(
+            f"{name}, {label}",
+            functools.partial(qwen.inputs, model),
+            step(layer),
+            step(qwen.padded_tiles),
+            tolerance=0.1,  # Rounding sends a few tokens of the later layers to other experts.
+            ops=ops,
+            settled=qwen.for_gradients,
+            compared=qwen.some_of_the_experts,
+            is_whole=True,
+            is_accelerated=label == "accelerate",
+            is_large=True,
+        )
 
 
 def examples() -> Iterator[Program]:

@@ -23,7 +23,10 @@ _CLAIMS = {
         "moe": [],
         "quantized": [],
         "sample": ["benchmarks/cases/gpt2", _STOCK],
-        "programs": ["benchmarks/cases/models", "examples/", _STOCK],
+        "programs": [
+            *(f"benchmarks/cases/{x}" for x in ("models", "gpt_oss", "qwen")),
+            *("examples/", _STOCK),
+        ],
     }.items()
 }
 _NEVER_TIMED = ("jax_halfops/__", "jax_halfops/_cli/", "jax_halfops/_export", "benchmarks/cases/__")
