@@ -40,6 +40,11 @@ def pytest_addoption(parser):
         help="fail the tests that would skip for want of a GPU",
     )
     parser.addoption(
+        "--download",
+        action="store_true",
+        help="run the tests that download models from the Hugging Face hub",
+    )
+    parser.addoption(
         "--rocm-extension",
         metavar="PATH",
         help="use this ROCm build in place of the installed extension",
@@ -79,7 +84,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "blas: at 64 lanes, would run only the stand-in for BLAS")
     config.addinivalue_line("markers", "mma: needs tensor cores, which 64 lanes lack")
     config.addinivalue_line("markers", "sanitizer(name): runs only under this --sanitize, or None")
+    config.addinivalue_line("markers", "model: needs a published model, as its fixture does")
     options = config.option
+    if not options.download:
+        os.environ["HF_HUB_OFFLINE"] = "1"
     if options.rocm_extension and layer.install(options.rocm_extension).platform != "ROCM":
         raise pytest.UsageError(f"{options.rocm_extension} was not built for ROCm")
     if not options.host_kernels:
@@ -118,6 +126,9 @@ def _runs_on(host, item):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "published" in item.fixturenames:
+            item.add_marker("model")
     host = config.stash.get(LAYER, None)
     config.hook.pytest_deselected(items=[item for item in items if not _runs_on(host, item)])
     items[:] = [item for item in items if _runs_on(host, item)]
@@ -148,3 +159,15 @@ def host(request):
 @pytest.fixture(scope="session", params=["xla", pytest.param("native", marks=pytest.mark.native)])
 def implementation(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def published(request):
+    """Gives the folder that a variable names, or with --download the model's name, or skips."""
+
+    def find(name, variable):
+        if not (os.environ.get(variable) or request.config.option.download):
+            pytest.skip(f"needs {name}: pass --download, or set {variable} to its folder")
+        return os.environ.get(variable) or name
+
+    return find

@@ -21,10 +21,6 @@ from package.minilm_reference import TEXTS
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# For a machine that is offline: folders with the models' files.
-MODEL_FOLDER = os.environ.get("JAX_HALFOPS_TEST_MODEL")
-GPT2_FOLDER = os.environ.get("JAX_HALFOPS_TEST_GPT2")
-
 
 def example(name):
     """Imported late, so that collecting other tests does not load Flax."""
@@ -37,14 +33,14 @@ def search():
 
 
 @pytest.fixture(scope="module")
-def model(search):
-    return MODEL_FOLDER or search.MODEL
+def model(search, published):
+    return published(search.MODEL, "JAX_HALFOPS_TEST_MODEL")
 
 
 @pytest.fixture
-def reference():
+def reference(search, model):
     recorded = np.load(minilm_reference.RECORDED)
-    if not MODEL_FOLDER:
+    if model == search.MODEL:
         np.testing.assert_allclose(recorded, minilm_reference.computed(), atol=1e-5)
     return recorded
 
@@ -178,9 +174,9 @@ def test_search_names_bad_input(search, arguments, message, tmp_path, monkeypatc
 
 
 @pytest.fixture(scope="module")
-def gpt2():
+def gpt2(published):
     sampling = example("sampling")
-    return sampling.load(GPT2_FOLDER or sampling.MODEL)
+    return sampling.load(published(sampling.MODEL, "JAX_HALFOPS_TEST_GPT2"))
 
 
 @pytest.fixture
