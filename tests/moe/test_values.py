@@ -10,7 +10,7 @@ from dot.oracle import BF16, F16, F32, rms, wide
 from ragged.oracle import IMPLEMENTATIONS
 
 import jax_halfops as ho
-from moe import oracle, transformers_reference, whole_numbers
+from moe import oracle, whole_numbers
 
 each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
@@ -125,19 +125,6 @@ def test_router_weights_scale_the_bias_and_get_a_gradient_at_zero():
     assert layer(np.float32([0.25, 0.5]), [2, 4], [10, 20]) == 15
     gradient = jax.grad(lambda w: 2 * layer(w, [3, 5], [0, 0]))(np.float32([0, -0.5]))
     assert gradient.tolist() == [6, 10]
-
-
-@pytest.mark.parametrize("family", transformers_reference.FAMILIES)
-def test_it_matches_transformers(family):
-    recorded = np.load(transformers_reference.RECORDED)
-    names = "x", "experts", "weights", "gate_up_proj", "down_proj"
-    options = {"transpose": True, "activation": "gelu" if family == "gemma4" else "silu"}
-    if family == "gpt_oss":
-        b_in, b_out = (recorded[f"{family}.{name}_bias"] for name in names[3:])
-        options = {"activation": "gpt_oss", "interleaved": True, "b_in": b_in, "b_out": b_out}
-    with jax.default_matmul_precision("highest"):
-        y = ho.moe(*(recorded[f"{family}.{name}"] for name in names), **options)
-    np.testing.assert_allclose(y, recorded[f"{family}.y"], rtol=1e-4, atol=1e-4)
 
 
 def test_float32_matrices_are_rounded_to_the_tokens_dtype():

@@ -4,6 +4,7 @@ On a GPU the sizes are those of real models. On a CPU they are narrower, but sti
 sums and the close scores that go wrong in bfloat16.
 """
 
+import functools
 import importlib
 import re
 import types
@@ -18,7 +19,7 @@ from scipy import special
 
 import jax_halfops as ho
 from benchmarks.cases import stock
-from package import documents
+from package import documents, layers_reference
 
 ROUNDING = 2**-8  # The most that rounding to bfloat16 changes a number, relative to it.
 
@@ -162,30 +163,99 @@ def test_a_bias_for_each_expert(normal):
     check(lambda x, *weights: recipe(x, experts, *weights), reference, *operands)
 
 
+def from_recipes(name, **given):
+    for helper in ("linear", "rms_norm", "gpt_oss_experts"):
+        given[helper] = documents.function("recipes.md", helper)
+    return documents.function("recipes.md", name, **given)
+
+
+@pytest.mark.parametrize("family", layers_reference.FAMILIES)
+def test_a_public_models_layer_is_that_of_transformers(family):
+    pairs = ((*name.split(".", 1), x) for name, x in np.load(layers_reference.RECORDED).items())
+    w = {name: x for each, name, x in pairs if each == family}
+    x, expected, recipe = w.pop("x"), w.pop("y"), jit(from_recipes(family))
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(recipe(x, w), expected, rtol=1e-4, atol=1e-4)
+        y = recipe(*jax.tree.map(lambda x: x.astype(BF16), (x, w)))
+    assert y.dtype == BF16
+    assert_close(y, wide(expected), 3)
+
+
+def test_an_adapter_on_quantized_experts(normal):
+    tokens, d, h = size((4096, 1024, 512), (256, 64, 32))
+    x, router, *plain = layer_operands(normal, tokens, d, h)
+    frozen = [ho.quantize(w.mT, "mxfp4") for w in plain]
+    adapters = [
+        (normal(64, k, 8, scale=k**-0.5).astype(F32), normal(64, 8, n, scale=0.25).astype(F32))
+        for _, k, n in map(np.shape, plain)
+    ]
+    layer, route = from_recipes("adapted_layer"), documents.function("experts.md", "route")
+    matrices = [wide(q.dequantize()).mT for q in frozen]
+
+    def reference(adapters, x):
+        merged = (w + a @ b for w, (a, b) in zip(matrices, adapters, strict=True))
+        return gated_layer(x, wide(router), *merged)
+
+    def recipe(adapters, x):
+        return layer(adapters, x, *route(x, router), *frozen)
+
+    check(recipe, reference, adapters, x, roundings=3)
+
+
+def test_master_weights_are_cast_once_outside_scan(normal):
+    x, router, w_in, w_out = layer_operands(normal, 64, 32, 16)
+    names = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
+    arrays = (np.stack([w.mT, -w.mT]).astype(F32) for w in (router, w_in, w_out))
+    stacked, layer = dict(zip(names, arrays, strict=True)), from_recipes("qwen3")
+    recipe = functools.partial(from_recipes("stack"), layer)
+
+    def loop(x, stacked):
+        for i in range(2):
+            x += layer(x, {name: w[i].astype(BF16) for name, w in stacked.items()})
+        return x
+
+    actual = both_passes(recipe, (x, stacked))
+    assert {w.dtype for w in actual["gradient"][1].values()} == {F32}
+    assert_close(actual, jax.tree.map(wide, both_passes(loop, (x, stacked))), 2)
+    program = jax.make_jaxpr(jax.grad(lambda w: recipe(x, w).sum()))(stacked)
+    scans = [each for each in program.eqns if each.primitive.name == "scan"]
+    assert [{v.aval.dtype for v in x.invars if v.aval.ndim == 4} for x in scans] == [{BF16}] * 2
+
+
+def on_a_mesh(name, mesh, specs):
+    """A recipe of `shard_map` behind a router, which is its second operand."""
+    layer = from_recipes(name, mesh=mesh, specs=specs)
+    route = documents.function("experts.md", "route")
+
+    def recipe(x, router, *rest):
+        return layer(*jax.reshard((x, *route(x, router), *rest), specs))
+
+    return recipe
+
+
 def test_the_layer_of_experts_on_many_devices(normal):
-    mesh, specs = cpu_mesh(e=8), (jax.P("e"), jax.P(), jax.P("e"), jax.P("e"))
-    recipe = of_experts("parallel_layer", mesh=mesh, specs=specs)
-    operands = layer_operands(normal, 256, 32, 16)
+    mesh, operands = cpu_mesh(e=8), layer_operands(normal, 256, 32, 16)
+    recipe = on_a_mesh("parallel_layer", mesh, jax.P("e"))
     with jax.set_mesh(mesh):
-        operands_on_mesh = jax.device_put(operands, specs)
+        operands_on_mesh = jax.device_put(operands, jax.P())
         actual = both_passes(recipe, operands_on_mesh)
         assert summed_across_devices(recipe, operands_on_mesh) == ["f32"]
     assert_close(actual, in_float64(gated_layer, operands), 3)
 
 
 def test_the_hidden_width_on_many_devices(normal):
-    mesh, columns = cpu_mesh(e=8), jax.P(None, None, "e")
-    specs = jax.P(), jax.P(), columns, columns, jax.P(None, "e"), jax.P()
-    recipe = of_experts("narrow_layer", mesh=mesh, hidden_specs=specs)
+    mesh, whole = cpu_mesh(e=8), jax.P()
+    specs = whole, whole, whole, jax.P(None, None, "e"), jax.P(None, "e"), whole
+    recipe = on_a_mesh("narrow_layer", mesh, specs)
     x, router, w_in, w_out = layer_operands(normal, 256, 32, 16)
-    operands = x, router, *np.split(w_in, 2, -1), w_out, normal(64, 32).astype(F32)
+    operands = x, router, tuple(np.split(w_in, 2, -1)), w_out, normal(64, 32).astype(F32)
 
-    def reference(x, router, gate, up, w_out, b_out):
+    def reference(x, router, pair, w_out, b_out):
         shares = only_best(x @ router, 8, jax.nn.softmax(x @ router))
-        return gated_layer(x, router, jnp.concatenate([gate, up], -1), w_out) + shares @ b_out
+        return gated_layer(x, router, jnp.concatenate(pair, -1), w_out) + shares @ b_out
 
     with jax.set_mesh(mesh):
-        operands_on_mesh = jax.device_put(operands, specs)
+        operands_on_mesh = jax.device_put(operands, whole)
         actual = both_passes(recipe, operands_on_mesh)
         assert summed_across_devices(recipe, operands_on_mesh) == ["f32"]
     assert_close(actual, in_float64(reference, operands), 3)

@@ -87,7 +87,8 @@ def test_gpt_osss_layer_is_that_of_transformers(dtype, tolerance):
         tensors = {name: file.get_tensor(f"gpt_oss.{name}") for name in recorded("gpt_oss")}
     x, routing = tensors["x"].astype(dtype), (tensors["experts"], tensors["weights"])
     with jax.default_matmul_precision("highest"):
-        y = recipe("gpt_oss_experts")(x, *routing, tensors)
+        named = {f"experts.{name}": tensor for name, tensor in tensors.items()}
+        y = documents.function("recipes.md", "gpt_oss_experts")(x, *routing, named)
     assert np.linalg.norm(wide(y) - tensors["y"]) < tolerance * np.linalg.norm(tensors["y"])
 
 
@@ -106,7 +107,7 @@ def test_a_stack_of_layers_may_be_one_layer_of_all_their_experts():
     x, weights = rng.standard_normal((3, 32), F32), rng.random((3, 2), F32)
     stack = [ho.quantize(rng.standard_normal((2, 3, n, 32), F32) / 6, "int4") for n in (64, 32)]
     with jax.default_matmul_precision("highest"):
-        y = recipe("all_layers")(x, choices, weights, *stack)
+        y = documents.function("recipes.md", "all_layers")(x, choices, weights, *stack)
         for i in range(2):
             own = jax.tree.map(lambda array, i=i: array[i], stack)
             x = x + ho.moe(x, choices, weights, *own, transpose=True)

@@ -87,7 +87,7 @@ def test_the_manuals_stack_of_layers_copies_none():
     types = [((16, d), jnp.bfloat16), ((16, k), jnp.int32), ((16, k), jnp.float32)]
     tokens = (jax.ShapeDtypeStruct(*each) for each in types)
     matrices = quantized("int4", 3, count, 2 * h, d), quantized("int4", 3, count, d, h)
-    assert scratch_mib(documents.function("quantized.md", "all_layers"), *tokens, *matrices) < 32
+    assert scratch_mib(documents.function("recipes.md", "all_layers"), *tokens, *matrices) < 32
 
 
 @needs_cuda_compiler

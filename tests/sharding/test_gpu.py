@@ -124,9 +124,12 @@ def test_the_manuals_loops_over_layers_copy_no_weights(loop):
     one = jax.NamedSharding(jax.sharding.Mesh(four_h100s()[:1], "only"), jax.P())
     array = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16, sharding=one)
     shapes = (512, 64), (64, 512, 1024), (64, 512, 512)
-    layer = documents.function("experts.md", "layer")
+    layer = documents.function(
+        "experts.md", "layer", route=documents.function("experts.md", "route")
+    )
     if loop == "scan":
-        model = documents.function("experts.md", "stack", layer=layer)
+        stack = documents.function("recipes.md", "stack")
+        model = functools.partial(stack, lambda x, params: layer(x, *params))
         params = [array((4, *shape)) for shape in shapes]
     else:
 
