@@ -37,7 +37,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu",
         action="store_true",
-        help="fail the tests that would skip for want of a GPU",
+        help="fail the tests that would skip for want of a GPU or of cuBLAS",
     )
     parser.addoption(
         "--download",
@@ -134,6 +134,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _runs_on(host, item)]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An exported program is lowered already, so it misses cuBLAS only when it runs."""
+    try:
+        return (yield)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "this program needs cuBLAS" in str(error) and not item.config.option.require_gpu:
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_runtest_setup(item):
     needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("native")
     if needs_gpu and LAYER not in item.config.stash and jax.default_backend() != "gpu":
@@ -148,6 +159,20 @@ def _every_kernel_runs(request):
         unreached = request.config.stash[LAYER].unreached()
         if unreached:
             pytest.fail("\n".join(["no test ran these kernels:", *unreached]), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _skip_without_cublas(request):
+    """Only a product's shapes tell whether it needs cuBLAS, so a test skips when it lowers one."""
+    from jax_halfops._core import extension
+
+    def skip(*_):
+        pytest.skip(extension.BLAS_OBSTACLE)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if extension.BLAS_OBSTACLE and not request.config.option.require_gpu:
+            patch.setattr("jax_halfops._dot.native.report_fallback", skip)
+        yield
 
 
 @pytest.fixture(scope="session")
