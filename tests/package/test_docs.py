@@ -1,6 +1,7 @@
 """The README and the manual: their code runs, their links work, and their tables are current."""
 
 import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -51,6 +52,15 @@ def test_links_lead_to_files_and_headings(name):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_one_page_lists_the_whole_api_with_its_leading_arguments():
+    listed = dict(
+        re.findall(r"^\| \[`(\w+)\(?([\w, ]*)\)?`\]", prose(PAGES["api.md"]), re.MULTILINE)
+    )
+    assert sorted(listed) == sorted(ho.__all__)
+    for name, arguments in listed.items():
+        assert ", ".join(inspect.signature(getattr(ho, name)).parameters).startswith(arguments)
 
 
 def test_the_readme_lists_every_page():
