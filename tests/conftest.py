@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # They share the cores too.
 # With no driver, this check stops JAX from loading its CUDA plugin, whose compiler some tests use.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 

@@ -21,15 +21,15 @@ HALFOPS_DEVICE char* PinnedSharedMemory() {
   return static_cast<char*>(__cvta_shared_to_generic(Shuffle(SharedAddress(SharedMemory()), 0)));
 }
 
-// Hides from the compiler where a pointer leads, so an array of the thread's own stays in local
-// memory and takes no registers.
+// Hides from the compiler where a pointer leads. It then cannot work the pointer out again at each
+// use, and an array of the thread's own stays in local memory and takes no registers.
 template <typename T>
-HALFOPS_DEVICE T* KeptInMemory(T* pointer) {
+HALFOPS_DEVICE T* Opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }
 
-// Hides from the compiler what a number is.
+// Likewise for a number.
 HALFOPS_DEVICE uint32_t Opaque(uint32_t x) {
   asm volatile("" : "+r"(x));
   return x;

@@ -8,9 +8,14 @@
 //
 // Weights are *K-major* if k runs along their stored rows. Otherwise the product's columns do, and
 // a lane gets neighbouring ones, in the order of ColumnInSlab.
+//
+// A sum's terms may come in any order. So where the other operand passes through registers too,
+// K-major 4-bit weights can be *shuffled*: lane t unpacks word t of a row as it lies, which takes
+// fewer instructions. It then holds k = 8 t + i and 8 t + i + 4 as its i-th pair.
 #pragma once
 
 #include "device/lanes.h"
+#include "device/swizzle.h"
 #include "quantized/dequantize.h"
 
 namespace halfops::quantized {
@@ -34,33 +39,21 @@ HALFOPS_DEVICE int ColumnInSlab(int half, int lower) {
   return BitsOf(kFormat) == 8 ? half * kHalfColumns + 2 * g + lower : 4 * g + 2 * half + lower;
 }
 
-// A thread's chunk among rows of kRowChunks chunks. They have TMA's swizzle for rows of that width,
-// which spreads the same chunk of eight neighbouring rows over all banks.
-template <int kRowChunks>
-class SwizzledChunk {
- public:
-  // The offset is hidden, or the compiler would work it out again at each use.
-  HALFOPS_DEVICE SwizzledChunk(uint32_t row, uint32_t chunk)
-      : offset_(gpu::Opaque((row * kRowChunks + (chunk ^ Swizzle(row))) * kChunkBytes)) {}
-
-  // Of the chunk that lies so far from this one. Neither distance may share a bit with its
-  // position.
-  HALFOPS_DEVICE uint32_t Offset(uint32_t down, uint32_t right = 0) const {
-    return (offset_ ^ (right ^ Swizzle(down)) * kChunkBytes) + down * kRowChunks * kChunkBytes;
+// Puts a chunk of the other operand, from k = 8 t on, in the order of shuffled weights.
+HALFOPS_DEVICE Chunk Shuffled(const Chunk& x) {
+  Chunk pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    pairs.word[i] =
+        gpu::PermuteBytes(x.word[i / 2], x.word[2 + i / 2], i % 2 == 0 ? 0x5410 : 0x7632);
   }
-
- private:
-  static constexpr uint32_t Swizzle(uint32_t row) {
-    constexpr int kSpread = std::min(kRowChunks, 8);
-    return row * kSpread / 8 % kSpread;
-  }
-
-  uint32_t offset_;
-};
+  return pairs;
+}
 
 // Reads a warp's slabs from stored rows of kRowChunks chunks. If they are K-major, the second half
 // lies kHalfStride rows below the first.
-template <typename T, Format kFormat, bool kKMajor, int kRowChunks, int kHalfStride>
+template <typename T, Format kFormat, bool kKMajor, int kRowChunks, int kHalfStride,
+          bool kShuffles = false>
 class SlabReader {
   static constexpr int kBits = BitsOf(kFormat);
 
@@ -79,6 +72,16 @@ class SlabReader {
             gpu::LoadMatrices<!kKMajor>(rows + (kKMajor ? own_.Offset(half * kHalfStride, first / 8)
                                                         : own_.Offset(first, 2 * half)));
       }
+    } else if constexpr (kShuffles) {
+      static_assert(kKMajor && kBits == 4 && kHalfStride == kHalfColumns);
+      const Chunk x = gpu::LoadMatrices<false>(rows + own_.Offset(0, k / kSlabSide));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int row = i / 4;
+        const int pair = i % 4;
+        slab.operands[row / 2][pair / 2].word[pair % 2 * 2 + row % 2] =
+            Dequantize<T, kFormat>(x.word[row] >> 4 * pair, factors[row]);
+      }
     } else if constexpr (kKMajor) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) UnpackRow(rows, k, i / 2, i % 2, factors[i], slab);
@@ -91,7 +94,7 @@ class SlabReader {
 
  private:
   static HALFOPS_DEVICE int OwnRow() {
-    if (kBits < 16) return kKMajor ? Lane() / 4 : Lane();
+    if (kBits < 16) return kKMajor && !kShuffles ? Lane() / 4 : Lane();
     return kKMajor ? Lane() % 16 : Lane() / 16 * 8 + Lane() % 8;
   }
   static HALFOPS_DEVICE int OwnChunk() {

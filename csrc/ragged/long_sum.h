@@ -25,7 +25,7 @@ class LongSum {
   // Ends a run that is not the last, in the first `used` fours.
   template <int kFours>
   HALFOPS_DEVICE void EndRun(bool is_first, float (&accumulator)[kFours][4], int used = kFours) {
-    Four* totals = gpu::KeptInMemory(totals_);
+    Four* totals = gpu::Opaque(totals_);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       if (i % kFoursAtOnce == 0 && i >= used) break;
@@ -47,7 +47,7 @@ class LongSum {
   // Adds the earlier runs to the last.
   template <int kFours>
   HALFOPS_DEVICE void Finish(float (&accumulator)[kFours][4], int used = kFours) {
-    const Four* totals = gpu::KeptInMemory(totals_);
+    const Four* totals = gpu::Opaque(totals_);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       if (i % kFoursAtOnce == 0 && i >= used) break;

@@ -32,7 +32,7 @@ struct SharedStorage {
 };
 
 // Multiplies two slabs with `count` rows, from `first` values of k into a stage on.
-template <typename T>
+template <typename T, bool kShuffles>
 HALFOPS_DEVICE void MultiplyStep(const quantized::Slab (&slabs)[2], const char* stage, int first,
                                  auto own, int count, Accumulators& accumulators) {
 #pragma unroll
@@ -40,8 +40,9 @@ HALFOPS_DEVICE void MultiplyStep(const quantized::Slab (&slabs)[2], const char* 
     if (eight > 0 && 8 * eight >= count) break;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Chunk rows = gpu::LoadMatrices<false>(
-          stage + own.Offset(8 * eight, (first + i * kSlabSide) / kChunkHalves));
+      const char* from = stage + own.Offset(8 * eight, (first + i * kSlabSide) / kChunkHalves);
+      const Chunk rows = kShuffles ? quantized::Shuffled(*reinterpret_cast<const Chunk*>(from))
+                                   : gpu::LoadMatrices<false>(from);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int step = j / 2;
@@ -63,10 +64,11 @@ HALFOPS_DEVICE void Mainloop(const Arguments& a, const Pass& pass, int warp,
   quantized::ScaleTable<T, kFormat, kKMajor> scales(
       a.product.coding, a.columns.template ScalesOf<kKMajor>(pass.left, kHalfColumns, 0),
       pass.group, k_begin, k_end, shared.scales[warp]);
-  const quantized::SlabReader<T, kFormat, kKMajor, S::kWeightChunks, kHalfColumns> reader(
-      warp * S::kWeightRows, 0);
-  const quantized::SwizzledChunk<S::kRowChunks> own_rows(pass.split * a.RowsAtOnce() + Lane() % 8,
-                                                         Lane() / 8);
+  const quantized::SlabReader<T, kFormat, kKMajor, S::kWeightChunks, kHalfColumns, S::kShuffles>
+      reader(warp * S::kWeightRows, 0);
+  const SwizzledChunk<S::kRowChunks> own_rows(
+      pass.split * a.RowsAtOnce() + (S::kShuffles ? Lane() / 4 : Lane() % 8),
+      S::kShuffles ? Lane() % 4 : Lane() / 8);
   ragged::LongSum<2 * kEights> totals;
   int runs = 0;
   int reading = 0;
@@ -99,7 +101,7 @@ HALFOPS_DEVICE void Mainloop(const Arguments& a, const Pass& pass, int warp,
         scales.At(k + i * kSlabSide, factors);
         slabs[i] = reader.Read(stage.weights, first + i * kSlabSide, factors);
       }
-      MultiplyStep<T>(slabs, stage.rows, first, own_rows, pass.count, accumulators);
+      MultiplyStep<T, S::kShuffles>(slabs, stage.rows, first, own_rows, pass.count, accumulators);
     }
     reading = reading == S::kCount - 1 ? 0 : reading + 1;
   }
@@ -180,14 +182,18 @@ void StreamingKernel(Arguments a) {
   }
 }
 
-// Splits k until there are blocks for a few waves, as long as an expert's rows fit one pass.
-int ChooseSplitShift(const Problem& p, int columns, const gpu::Device& device) {
+// Splits k until there are enough blocks, as long as an expert's rows fit one pass. More blocks
+// shorten the last wave, but each has a start to pay for, which only plain K-major weights hide.
+int ChooseSplitShift(const Product& x, int columns, const gpu::Device& device) {
   constexpr int kShortestSplit = 256;
+  const Problem& p = x.p;
   const int64_t experts = std::min(p.groups.count, p.m);
+  const int64_t blocks = experts * CeilDiv(columns, kWarps * kSlabSide);
+  const int enough =
+      (!x.IsQuantized() && p.kind == Kind::kTransposed ? 12 : 2) * device.multiprocessors;
   int shift = 0;
   while (2 << shift <= kWarps && p.k >> shift >= 2 * kShortestSplit &&
-         (kSlots >> shift) * experts >= int64_t{4} * p.m &&
-         (experts * columns << shift) < 4 * kWarps * kSlabSide * kBlocks * device.multiprocessors) {
+         (kSlots >> shift) * experts >= int64_t{4} * p.m && blocks << shift < enough) {
     ++shift;
   }
   return shift;
@@ -210,7 +216,7 @@ Status Stream(const Projections& projections, const Gate* gate, const Choices& c
     a.gate = *gate;
     p.epilogue.out = gate->out;
   }
-  a.split_shift = ChooseSplitShift(p, a.columns.Count(), site.device);
+  a.split_shift = ChooseSplitShift(a.product, a.columns.Count(), site.device);
   p.n = CeilDiv(a.columns.Count(), a.SlabsAcross() * kSlabSide);
   const int64_t blocks = choices.experts == nullptr
                              ? ragged::MostTiles(p, kTiling, ragged::kMaxSide)

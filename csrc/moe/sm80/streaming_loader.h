@@ -1,5 +1,4 @@
-// Fills the stages of the streaming kernel by cp.async. A warp copies its own weights, and the
-// whole block copies the rows.
+// Fills the stages of the streaming kernel by cp.async. The whole block copies the rows.
 #pragma once
 
 #include "moe/sm80/streaming_tile.h"
@@ -11,10 +10,11 @@ struct Stage {
   static constexpr int kBits = quantized::BitsOf(kFormat);
   // A K-major row gives at least two sectors, and the stages leave room for three blocks.
   static constexpr int kK = kBits == 4 ? 2 * kStepK : kStepK;
-  static constexpr int kCount = kBits == 16 ? 3 : kBits == 8 ? 5 : 4;
+  static constexpr int kCount = kBits == 16 || kFormat == Format::kInt4 ? 3 : kBits == 8 ? 5 : 4;
   static constexpr int kWeightRows = kKMajor ? kSlabSide : kK;
   static constexpr int kWeightChunks = (kKMajor ? kK : kSlabSide) * kBits / 128;  // In a row.
   static constexpr int kRowChunks = kK / kChunkHalves;
+  static constexpr bool kShuffles = kKMajor && kBits == 4;
 
   char weights[kWarps * kWeightRows * kWeightChunks * kChunkBytes];  // Warp by warp.
   char rows[kSlots * kRowChunks * kChunkBytes];
@@ -42,44 +42,7 @@ class Loader {
 
  public:
   HALFOPS_DEVICE Loader(const Arguments& a, const Pass& pass, int warp)
-      : weights_to_(warp * S::kWeightRows + Lane() / S::kWeightChunks, Lane() % S::kWeightChunks),
-        rows_to_(gpu::ThreadIndex() / S::kRowChunks, gpu::ThreadIndex() % S::kRowChunks) {
-    const Columns& columns = a.columns;
-    const int k = a.product.p.k;
-    const int k_begin = pass.split * a.split_k;
-    const int row = Lane() / S::kWeightChunks;
-    const int across = Lane() % S::kWeightChunks * (128 / S::kBits);
-    stride_ = Bytes(kKMajor ? k : columns.stored);
-#pragma unroll
-    for (int i = 0; i < kSources; ++i) {
-      const int half = kKMajor ? i : across / kHalfColumns;
-      const Columns::Source source = columns.SourceOf(half);
-      const int column =
-          columns.Start(pass.left, half, kHalfColumns) + (kKMajor ? row : across % kHalfColumns);
-      const int64_t stored_row = kKMajor
-                                     ? int64_t{pass.group} * columns.stored + source.first + column
-                                     : int64_t{pass.group} * k + k_begin + row;
-      weights_[i] = static_cast<const char*>(source.values) + stored_row * stride_ +
-                    Bytes(kKMajor ? k_begin + across : source.first + column);
-#pragma unroll
-      for (int j = 0; j < kWeightCopies / kSources; ++j) {
-        const int down = j * kWeightRowsAtOnce;
-        const bool exists = column + (kKMajor ? down : 0) < columns.width;
-        weight_k_[i][j] = gpu::Opaque(exists ? k - k_begin - (kKMajor ? across : row + down) : 0);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kRowCopies; ++i) {
-      const int slot = gpu::ThreadIndex() / S::kRowChunks + i * kSlotsAtOnce;
-      const int index = slot & (a.RowsAtOnce() - 1);
-      const int first = (slot << a.split_shift) / kSlots * a.split_k +
-                        gpu::ThreadIndex() % S::kRowChunks * kChunkHalves;
-      const bool exists = index < pass.count;
-      const int64_t source = exists ? SourceRow(a, pass.rows[index]) : 0;
-      rows_[i] = static_cast<const char*>(a.product.p.rows.data) + 2 * (source * k + first);
-      row_k_[i] = gpu::Opaque(exists ? k - first : kNoRow);
-    }
-  }
+      : Loader(a, pass, FirstChunk(a, pass, warp)) {}
 
   // For each stage in turn, which starts `done` values of k into the splits. A slot with no row
   // stays as it is, since it reaches only accumulators that are not stored.
@@ -105,11 +68,72 @@ class Loader {
   }
 
  private:
+  struct Place {
+    int warp;  // Whose weights it belongs to.
+    int left;  // That warp's first column.
+    int row, chunk;
+  };
+
+  // A warp copies its own weights if they are K-major. Otherwise its piece of a stored row would be
+  // short, so the warps of a split take turns at whole rows of the block's columns.
+  static HALFOPS_DEVICE Place FirstChunk(const Arguments& a, const Pass& pass, int warp) {
+    if (kKMajor) return {warp, pass.left, Lane() / S::kWeightChunks, Lane() % S::kWeightChunks};
+    const uint32_t slabs = a.SlabsAcross();
+    const uint32_t own = warp % slabs;
+    const uint32_t thread = own * gpu::kLanes + Lane();
+    const uint32_t piece = a.columns.are_split ? CeilDiv(S::kWeightChunks, 2) : S::kWeightChunks;
+    const uint32_t pieces = thread % (slabs * S::kWeightChunks) / piece;
+    const int distance = static_cast<int>(pieces % slabs) - static_cast<int>(own);
+    return {warp + distance, pass.left + distance * kSlabSide,
+            static_cast<int>(thread / (slabs * S::kWeightChunks)),
+            static_cast<int>(pieces / slabs * piece + thread % piece)};
+  }
+
+  HALFOPS_DEVICE Loader(const Arguments& a, const Pass& pass, const Place& place)
+      : weights_to_(place.warp * S::kWeightRows + place.row, place.chunk),
+        rows_to_(gpu::ThreadIndex() / S::kRowChunks, gpu::ThreadIndex() % S::kRowChunks) {
+    const Columns& columns = a.columns;
+    const int k = a.product.p.k;
+    const int k_begin = pass.split * a.split_k;
+    const int row = place.row;
+    const int across = place.chunk * (128 / S::kBits);
+    stride_ = Bytes(kKMajor ? k : columns.stored);
+#pragma unroll
+    for (int i = 0; i < kSources; ++i) {
+      const int half = kKMajor ? i : across / kHalfColumns;
+      const Columns::Source source = columns.SourceOf(half);
+      const int column =
+          columns.Start(place.left, half, kHalfColumns) + (kKMajor ? row : across % kHalfColumns);
+      const int64_t stored_row = kKMajor
+                                     ? int64_t{pass.group} * columns.stored + source.first + column
+                                     : int64_t{pass.group} * k + k_begin + row;
+      weights_[i] = static_cast<const char*>(source.values) + stored_row * stride_ +
+                    Bytes(kKMajor ? k_begin + across : source.first + column);
+#pragma unroll
+      for (int j = 0; j < kWeightCopies / kSources; ++j) {
+        const int down = j * kWeightRowsAtOnce;
+        const bool exists = column + (kKMajor ? down : 0) < columns.width;
+        weight_k_[i][j] = gpu::Opaque(exists ? k - k_begin - (kKMajor ? across : row + down) : 0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRowCopies; ++i) {
+      const int slot = gpu::ThreadIndex() / S::kRowChunks + i * kSlotsAtOnce;
+      const int index = slot & (a.RowsAtOnce() - 1);
+      const int first = (slot << a.split_shift) / kSlots * a.split_k +
+                        gpu::ThreadIndex() % S::kRowChunks * kChunkHalves;
+      const bool exists = index < pass.count;
+      const int64_t source = exists ? SourceRow(a, pass.rows[index]) : 0;
+      rows_[i] = static_cast<const char*>(a.product.p.rows.data) + 2 * (source * k + first);
+      row_k_[i] = gpu::Opaque(exists ? k - first : kNoRow);
+    }
+  }
+
   static constexpr int kNoRow = INT32_MIN;
   static HALFOPS_DEVICE uint32_t Bytes(uint32_t values) { return values / 8 * S::kBits; }
 
-  quantized::SwizzledChunk<S::kWeightChunks> weights_to_;
-  quantized::SwizzledChunk<S::kRowChunks> rows_to_;
+  SwizzledChunk<S::kWeightChunks> weights_to_;
+  SwizzledChunk<S::kRowChunks> rows_to_;
   uint32_t stride_;
   // Where each of this thread's copies starts, and how many values of k lie from there on.
   const char* weights_[kSources];

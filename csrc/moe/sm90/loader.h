@@ -3,6 +3,7 @@
 // TMA's boxes.
 #pragma once
 
+#include "device/swizzle.h"
 #include "moe/sm90/relay.h"
 #include "ragged/sm90/claims.h"
 #include "ragged/sm90/tensor_maps.h"
@@ -12,41 +13,49 @@ namespace halfops::moe::sm90 {
 inline constexpr int kRowChunks = kBoxRowBytes / kChunkBytes;
 inline constexpr int kCopies = kBlockRows * kRowChunks / kWarpgroupThreads;  // For each stage.
 
-HALFOPS_DEVICE int ProducerThread() { return gpu::ThreadIndex() - kConsumerThreads; }
+HALFOPS_DEVICE uint32_t ProducerThread() {
+  return static_cast<uint32_t>(gpu::ThreadIndex()) % kWarpgroupThreads;
+}
+HALFOPS_DEVICE bool IsFirstProducerWarp() { return WarpIndex() == kConsumers * kWarpgroupWarps; }
+
+// A warp issues its copies one after the other, so each instruction between them delays the stage.
+// The shuffle keeps the stride in a register, and an address is then one multiply-add.
+HALFOPS_DEVICE uint32_t StrideOf(const Product& x) { return gpu::Shuffle(2U * x.p.k, 0); }
 
 // Gathers a tile's rows, whose columns are k. What lies past the last row stays as it is, since it
 // reaches only accumulators that are not stored.
 class RowGatherer {
  public:
-  HALFOPS_DEVICE RowGatherer(const Product& x, const Tile& own) : width_(x.p.k) {
+  HALFOPS_DEVICE RowGatherer(const Product& x, const Tile& own)
+      : stride_(StrideOf(x)), rows_left_(own.rows - Top()) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int row = Top() + i * kRowsAtOnce;
-      rows_[i] = row >= own.rows       ? -1
-                 : x.tokens == nullptr ? own.row + row
-                                       : x.tokens[own.row + row];
+      const int row = own.row + Top() + i * kRowsAtOnce;
+      rows_[i] = x.tokens != nullptr && i * kRowsAtOnce < rows_left_ ? x.tokens[row] : row;
     }
   }
 
   HALFOPS_DEVICE void Start(const void* matrix, int k, char* boxes) const {
-    const int chunk = ProducerThread() % kRowChunks;
-    const int column = k + chunk * kUnitColumns;
-    const uint16_t* from = static_cast<const uint16_t*>(matrix) + column;
-    char* to = boxes + Top() * kBoxRowBytes + (chunk ^ Top() % 8) * kChunkBytes;
+    const uint32_t skipped = 2 * k + OwnChunk() * kChunkBytes;
+    const char* from = gpu::Opaque(static_cast<const char*>(matrix) + skipped);
+    char* to = gpu::Opaque(boxes + to_.Offset(0));
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (rows_[i] < 0) continue;
-      gpu::StartCopyOrZero(to + i * kRowsAtOnce * kBoxRowBytes, from + int64_t{rows_[i]} * width_,
-                           column < width_);
+      if (i * kRowsAtOnce >= rows_left_) continue;
+      gpu::StartCopyOrZero(to + i * kRowsAtOnce * kBoxRowBytes, from + uint64_t{rows_[i]} * stride_,
+                           skipped < stride_);
     }
   }
 
  private:
   static constexpr int kRowsAtOnce = kWarpgroupThreads / kRowChunks;
   static HALFOPS_DEVICE int Top() { return ProducerThread() / kRowChunks; }
+  static HALFOPS_DEVICE int OwnChunk() { return ProducerThread() % kRowChunks; }
 
-  int width_;
-  int rows_[kCopies];  // Those of the matrix that this thread copies from, or -1.
+  SwizzledChunk<kRowChunks> to_{Top(), OwnChunk()};
+  uint32_t stride_;
+  int rows_left_;           // From this thread's first on.
+  uint32_t rows_[kCopies];  // Those of the matrix that this thread copies from.
 };
 
 // Gathers the operand of a weight gradient, whose rows are k. Like a SlidingLoad of the other
@@ -59,39 +68,41 @@ class TermGatherer {
  public:
   HALFOPS_DEVICE TermGatherer(const Product& x, const Tile& own)
       : tokens_(x.tokens),
-        width_(x.p.k),
+        from_(gpu::Opaque(static_cast<const char*>(x.p.rows.data) + 2L * own.row +
+                          Chunks() * kChunkBytes)),
+        stride_(StrideOf(x)),
         k_end_(own.k_end),
-        column_(own.row + Chunks() * kUnitColumns),
         is_in_tile_(Chunks() * kUnitColumns < own.rows) {
     LoadBatch(own.k_begin);
   }
 
   // Whole warps call it, and go through k in order.
-  HALFOPS_DEVICE void Start(const void* matrix, int k, char* boxes) {
-    if (step_ % kBatchStages == 0) {
+  HALFOPS_DEVICE void Start(const void* /*matrix*/, int k, char* boxes) {
+    const uint32_t step = step_++ % kBatchStages;
+    if (step == 0) {
+      // A plain move would be placed after the next loads, and wait for them.
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) current_[i] = next_[i];
+      for (int i = 0; i < kWords; ++i) current_[i] = gpu::Shuffle(next_[i], Lane());
       LoadBatch(k + kBatchStages * kStageK);
-    } else if (step_ % kWordStages == 0) {
-#pragma unroll
-      for (int i = 1; i < kWords; ++i) current_[i - 1] = current_[i];
     }
-    const int first_lane = Lane() - Chunks() + static_cast<int>(step_++ % kWordStages) * kCopies;
-    const uint16_t* from = static_cast<const uint16_t*>(matrix) + column_;
-    char* to = boxes + Chunks() / kRowChunks * kBoxBytes + Top() * kBoxRowBytes +
-               (Chunks() % kRowChunks ^ Top()) * kChunkBytes;
+    uint32_t word = current_[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) word = step >= i * kWordStages ? current_[i] : word;
+    const int first_lane = Lane() - Chunks() + static_cast<int>(step % kWordStages) * kCopies;
+    uint32_t rows[kCopies];
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) rows[i] = gpu::Shuffle(word, first_lane + i);
+    if (!is_in_tile_) return;
+    const int zeros = k + kStageK - k_end_ - Top();
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int row = gpu::Shuffle(current_[0], first_lane + i);
-      if (!is_in_tile_) continue;
-      gpu::StartCopyOrZero(to + i * kRowsAtOnce * kBoxRowBytes, from + int64_t{row} * width_,
-                           row >= 0);
+      gpu::StartCopyOrZero(boxes + to_.Offset(i * kRowsAtOnce), from_ + uint64_t{rows[i]} * stride_,
+                           i * kRowsAtOnce >= zeros);
     }
   }
 
  private:
   static constexpr int kRowsAtOnce = kStageK / kCopies;
-  static_assert(kRowsAtOnce == 8, "a thread's rows must share their swizzle");
   static constexpr int kThreadsInRow = kWarpgroupThreads / kRowsAtOnce;
   static constexpr int kWordStages = kThreadsInRow / kCopies;  // That one word of each lane serves.
   static constexpr int kWords = 4;                             // Fewer would wait more often.
@@ -99,21 +110,25 @@ class TermGatherer {
   static HALFOPS_DEVICE int Top() { return ProducerThread() / kThreadsInRow; }
   static HALFOPS_DEVICE int Chunks() { return ProducerThread() % kThreadsInRow; }  // To its left.
 
+  // A row that is to be zeros gets some other row's token.
   HALFOPS_DEVICE void LoadBatch(int first_k) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       const int k = first_k + (i * kWordStages + Chunks() / kCopies) * kStageK;
       const int row = std::min(k, k_end_ - kStageK) + Top() + Chunks() % kCopies * kRowsAtOnce;
-      next_[i] = row >= k ? tokens_[row] : -1;
+      next_[i] = tokens_[std::max(row, 0)];
     }
   }
 
+  SwizzledChunk<kRowChunks> to_{Chunks() / kRowChunks * kBoxWidth + Top(), Chunks() % kRowChunks};
   const int32_t* tokens_;
-  int width_, k_end_, column_;
+  const char* from_;
+  uint32_t stride_;
+  int k_end_;
   bool is_in_tile_;
   uint32_t step_ = 0;
-  int current_[kWords] = {};  // Rows of the matrix, or -1 for zeros.
-  int next_[kWords];
+  uint32_t current_[kWords] = {};  // Rows of the matrix.
+  uint32_t next_[kWords];
 };
 
 // Each block loads the two boxes of one consumer, for both blocks. One lane calls it.
@@ -139,7 +154,7 @@ template <Kind kKind>
 HALFOPS_DEVICE Tile PublishTile(const Schedule& schedule, SharedStorage& shared,
                                 PipelineState queue,
                                 ragged::TileScheduler<kTiling<kKind>>& scheduler) {
-  if (WarpIndex() == kConsumerThreads / gpu::kLanes) {
+  if (IsFirstProducerWarp()) {
     const Tile tile = scheduler.At(ragged::sm90::NextTileNumber(schedule, shared, queue.count));
     if (Lane() == 0) {
       shared.tile_read[queue.Index()].Wait(queue.Phase() ^ 1);
@@ -159,6 +174,7 @@ HALFOPS_DEVICE void Produce(const Arguments& a, SharedStorage& shared,
                             ragged::TileScheduler<kTiling<kKind>>& scheduler) {
   constexpr bool kIsGradient = kKind == Kind::kWeightGradient;
   const bool is_leader = ProducerThread() == 0;
+  const bool loads_weights = IsFirstProducerWarp();
   PipelineState stage;
   for (PipelineState queue;; ++queue.count) {
     const Tile tile = PublishTile<kKind>(a.schedule, shared, queue, scheduler);
@@ -172,7 +188,7 @@ HALFOPS_DEVICE void Produce(const Arguments& a, SharedStorage& shared,
       do {
         const uint32_t index = stage.Index();
         shared.empty[index].Wait(stage.Phase() ^ 1);
-        if (is_leader) {
+        if (loads_weights && gpu::ElectLane()) {
           MulticastWeights<kKind>(a, tile, term, k, shared.stages[index], shared.full[index]);
         }
         gpu::SyncLanes();

@@ -32,10 +32,11 @@ HALFOPS_DEVICE void LoadWeights(const Arguments& a, const Tile& tile, int k,
 template <typename Shared>
 HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared) {
   const bool is_leader = ProducerThread() == 0;
+  const bool is_first_warp = IsFirstProducerWarp();
   ragged::TileScheduler<kTiling> scheduler(a.product.p, a.schedule, a.product.p.kind);
   Position<Shared::kStages> at;
   for (uint32_t number = gpu::BlockIndex();;) {
-    if (ProducerThread() < gpu::kLanes) {
+    if (is_first_warp) {
       const Tile tile = scheduler.At(number);
       if (is_leader) {
         const bool claims = a.schedule.counter != nullptr;
@@ -53,7 +54,9 @@ HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared) {
 #pragma unroll 1
     for (int k = 0; k < a.product.p.k; k += kStageK) {
       shared.empty[at.index].Wait(at.phase ^ 1);
-      if (is_leader) LoadWeights(a, tile, k, shared.stages[at.index], shared.full[at.index]);
+      if (is_first_warp && gpu::ElectLane()) {
+        LoadWeights(a, tile, k, shared.stages[at.index], shared.full[at.index]);
+      }
       gpu::SyncLanes();
       gatherer.Start(a.product.p.rows.data, k, shared.stages[at.index].rows);
       shared.relay.PassOn(at.index);

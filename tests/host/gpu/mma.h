@@ -16,10 +16,9 @@ namespace halfops::gpu {
 inline char* PinnedSharedMemory() { return static_cast<char*>(SharedMemory()); }
 
 template <typename T>
-T* KeptInMemory(T* pointer) {
+T* Opaque(T* pointer) {
   return pointer;
 }
-
 inline uint32_t Opaque(uint32_t x) { return x; }
 
 // Reads both ends, so that AddressSanitizer checks them.
