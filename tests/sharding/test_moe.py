@@ -366,5 +366,5 @@ def test_the_manuals_shard_map_keeps_a_sharded_sequence_in_place_on_auto_axes():
     matrices = struct(P(), BF16, G, D, 2 * H), struct(P(), BF16, G, H, D)
     recipe = documents.function("sharding.md", "local_moe", grid=grid, own=own)
     compiled = recipe.lower(*tokens, *matrices).compile()
-    assert "moe_activate_v1" in {call.name for call in hlo.calls(compiled)}
+    assert "moe_few_tokens_v1" in {call.name for call in hlo.calls(compiled)}
     assert not hlo.collectives(compiled)
