@@ -39,12 +39,17 @@ TYPES = {
     "float16 to float32": Types("float16", "float16", "float32"),
     "bfloat16 by float32": Types("bfloat16", "float32", "float32"),
     "float32 by bfloat16": Types("float32", "bfloat16", "float32"),
+    "bfloat16 by int8": Types("bfloat16", "int8", "bfloat16"),
+    "bfloat16 by fp8": Types("bfloat16", "float8_e4m3fn", "bfloat16"),
     "int8 to int32": Types("int8", "int8", "int32"),
 }
 # Complex numbers are left out: XLA's GPU compiler can crash on `lax.ragged_dot` of them.
 _DRAWN_TYPES = [*TYPES, *["bfloat16"] * 5, "float32"]
 # Which of the result and its two gradients a pass keeps.
 PASSES = {"fwd": [0], "dlhs": [1], "drhs": [2], "all": [0, 1, 2]}
+# How a program makes the call: on matrices that it transposes, or casts from float32, or in a vmap.
+_DRAWN_FORMS = ["", "", "", "transposed", "cast", "vmap"]
+_MEMBERS = 2  # Of a vmap.
 _MOST_ELEMENTS, _MOST_STOCK_ELEMENTS, _MOST_STOCK_FLOP = 2**26, 2**29, 4e11
 
 
@@ -55,24 +60,33 @@ class Point(NamedTuple):
     k: int
     n: int
     groups: int
+    form: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.keeps} {self.types} {self.m}x{self.k}x{self.n} g={self.groups}"
+        sizes = f"{self.m}x{self.k}x{self.n} g={self.groups}"
+        return f"{self.keeps} {self.types} {sizes} {self.form}".strip()
 
     @property
     def operands(self) -> list[jax.ShapeDtypeStruct]:
         """The rows, the matrices, a cotangent and the sizes."""
-        m, k, n, groups = self[2:]
-        shapes = (m, k), (groups, k, n), (m, n), (groups,)
-        return list(map(jax.ShapeDtypeStruct, shapes, (*TYPES[self.types][:3], "int32")))
+        (m, k, n, groups), (lhs, rhs, result, _) = self[2:6], TYPES[self.types]
+        matrices = (groups, n, k) if self.form == "transposed" else (groups, k, n)
+        batch = [_MEMBERS] * (self.form == "vmap")
+        shapes = ((*batch, *x) for x in [(m, k), matrices, (m, n), (groups,)])
+        dtypes = lhs, "float32" if self.form == "cast" else rhs, result, "int32"
+        return list(map(jax.ShapeDtypeStruct, shapes, dtypes))
 
     def lowered(self, dot: Callable[..., jax.Array]) -> Lowered:
         types = TYPES[self.types]
 
+        def member(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+            rhs = (rhs.mT if self.form == "transposed" else rhs).astype(types.rhs)
+            return dot(lhs, rhs, sizes, types.precision, jnp.dtype(types.result))
+
         def run(lhs: jax.Array, rhs: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> Any:
             def product(*x: jax.Array) -> jax.Array:
-                return dot(*x, sizes, types.precision, jnp.dtype(types.result))
+                return (jax.vmap(member) if self.form == "vmap" else member)(*x, sizes)
 
             if self.keeps == "fwd":
                 return [product(lhs, rhs)]
@@ -83,7 +97,7 @@ class Point(NamedTuple):
             return jax.jit(run).lower(*self.operands)
 
 
-# Long sums, narrow sides, many small groups, and a real layer's product in two dtypes.
+# Long sums, narrow sides, many small groups, a real layer's product, and libraries' forms of one.
 NAMED = [
     Point("fwd", "bfloat16", 8, 65536, 64, 2),
     Point("fwd", "bfloat16", 4194304, 4, 4, 2),
@@ -94,6 +108,10 @@ NAMED = [
     Point("all", "bfloat16 by float32", 4096, 512, 512, 16),
     Point("fwd", "bfloat16", 32768, 2048, 1024, 64),
     Point("fwd", "float32", 32768, 2048, 1024, 64),
+    Point("fwd", "bfloat16 by int8", 8, 2048, 768, 64),
+    Point("fwd", "bfloat16 by int8", 4096, 2048, 768, 32),
+    Point("fwd", "bfloat16", 8, 2048, 768, 32, "transposed"),
+    Point("all", "bfloat16", 2048, 1024, 512, 16, "vmap"),
 ]
 
 
@@ -117,13 +135,18 @@ def random_points(seed: int) -> Iterator[Point]:
             else (side(4), side(4))
         )
         m, groups = max(between(1, 2**21), between(1, 2**21)), between(1, 256)
-        keeps = "fwd" if types.startswith("int") else rng.choice(list(PASSES)[:3])
+        is_narrow = jnp.dtype(TYPES[types].rhs).itemsize == 1
+        keeps = "fwd" if is_narrow else rng.choice(list(PASSES)[:3])
+        if is_narrow and types != "int8 to int32":  # Or the switch would seldom take them.
+            k, n = k + -k % 16, n + -n % 16
+        form = rng.choice([x for x in _DRAWN_FORMS if x != "cast" or types == "bfloat16"])
+        members = _MEMBERS if form == "vmap" else 1
         if (
-            least <= m * (k + n) + groups * k * n <= _MOST_ELEMENTS
-            and groups * m * (k + n) <= _MOST_STOCK_ELEMENTS
-            and 2 * groups * m * k * n <= _MOST_STOCK_FLOP
+            least <= members * (m * (k + n) + groups * k * n) <= _MOST_ELEMENTS
+            and members * groups * m * (k + n) <= _MOST_STOCK_ELEMENTS
+            and 2 * members * groups * m * k * n <= _MOST_STOCK_FLOP
         ):
-            yield Point(keeps, types, m, k, n, groups)
+            yield Point(keeps, types, m, k, n, groups, form)
             least = between(2**14, 2**25)  # Or most would be too small to show anything.
 
 
@@ -133,10 +156,11 @@ def _numbers(dtype: np.dtype) -> np.ndarray:
 
 
 def inputs(point: Point) -> list[jax.Array]:
-    rng = np.random.default_rng(point[2:])
+    rng = np.random.default_rng(point[2:6])
     shares = rng.dirichlet(np.full(point.groups, rng.choice([0.3, 4])))
     arrays = [np.resize(_numbers(x.dtype), x.shape) for x in point.operands[:3]]
-    return jax.device_put([*arrays, rng.multinomial(point.m, shares).astype(np.int32)])
+    sizes = rng.multinomial(point.m, shares, point.operands[3].shape[:-1])
+    return jax.device_put([*arrays, sizes.astype(np.int32)])
 
 
 def agree(ours: Any, theirs: Any) -> bool:
@@ -186,16 +210,15 @@ def main(argv: list[str] | None = None) -> str | None:
     log.plan(x.name for x in drawn)
     points = [x for x in drawn if log.needs(x.name)]
     with ThreadPoolExecutor(16) as pool:
+        stock = [x.lowered(lax.ragged_dot) for x in points]
+        texts = [x.as_text() for x in stock]
         compiling = [
-            {
-                name: pool.submit(x.lowered(dot).compile)
-                for name, dot in [("ours", ho.ragged_dot), ("jax", lax.ragged_dot)]
-            }
-            for x in points
+            {"ours": pool.submit(x.lowered(ho.ragged_dot).compile), "jax": pool.submit(y.compile)}
+            for x, y in zip(points, stock, strict=True)
         ]
         ho.accelerate()
-        for point, calls in zip(points, compiling, strict=True):
-            if "jax_halfops" in (switched := point.lowered(lax.ragged_dot)).as_text():
+        for point, text, calls in zip(points, texts, compiling, strict=True):
+            if (switched := point.lowered(lax.ragged_dot)).as_text() != text:
                 calls["switch"] = pool.submit(switched.compile)
     compiled = [{name: x.result() for name, x in calls.items()} for calls in compiling]
     with ThreadPoolExecutor(4) as pool:

@@ -218,6 +218,21 @@ def _ragged_points(results: list[Result]) -> str:
     return _table("Case", *columns, rows=map(row, results))
 
 
+def gemma_table(results: list[Result]) -> str:
+    if not results:
+        return "No GPU has run this benchmark yet."
+
+    def row(x: Result) -> Iterator[str]:
+        us, scratch = x["us"], x["scratch_bytes"]
+        yield from (x["case"], _us(us["jax"]), _us(us["switch"]), _times(us["jax"] / us["switch"]))
+        yield f"{scratch['switch'] / 1e6:,.0f} against {scratch['jax'] / 1e6:,.0f}"
+
+    device, jax, gemma = (_stamped(results, x) for x in ("device", "jax", "gemma"))
+    columns = "Case", "JAX, us", "With the switch, us", "Speed-up", "Scratch, MB"
+    machine = f"Measured on an {device}, with JAX {jax} and gemma {gemma}."
+    return f"{_table(*columns, rows=map(row, results))}\n\n{machine}"
+
+
 def _half_sums() -> str:
     rows = (
         [x["case"], *map(_us, x["us"].values()), *(f"{e:.1e}" for e in x["errors"].values())]
@@ -400,6 +415,7 @@ def _sampling() -> dict[str, str]:
 def _sections() -> dict[str, str]:
     results, sweeps = load("kernels"), load("sweeps")
     programs = load("wall_clock")
+    has_gemma = (record.RESULTS / "gemma_layer.json").exists()
     jax = f"JAX {_stamped(results, 'jax')}"
     summary = [[f"`{name}`", *_spread(headline(op))] for op, name in OPS.items()]
     summary.insert(
@@ -428,6 +444,7 @@ def _sections() -> dict[str, str]:
         "ragged_named": _ragged_points(
             [x for x in load("ragged_sweep") if x["is_named"] or is_cliff(x)]
         ),
+        "gemma_layer": gemma_table(load("gemma_layer") if has_gemma else []),
         "programs": _programs(programs),
         "models": _programs(x for x in programs if "peak_bytes" in x),
         "random_products": _random_products(load("dot_sweep")),

@@ -14,9 +14,10 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import approx_top_k_p, sort_p, top_k_p
 from jax.interpreters import mlir
 
-from jax_halfops._core import arguments, extension, lowering, sharding
+from jax_halfops._core import arguments, extension, lowering, propagation, sharding, verdict
 from jax_halfops._core.explicit import Rule
 from jax_halfops._core.primitive import warn_once
+from jax_halfops._core.verdict import Left, Taken, Verdict
 from jax_halfops._ragged import stock as ragged
 from jax_halfops._top_k import stock as selection
 
@@ -34,6 +35,7 @@ def accelerate(enabled: bool = True) -> None:
 
     It takes `top_k`, `approx_max_k`, `approx_min_k`, `sort` and `ragged_dot` of `jax.lax`, with
     their gradients. Calls that the kernels do not serve, or not faster, keep JAX's own lowering.
+    The logger `jax_halfops` says at INFO what happened to each call, and why.
     `accelerate_top_k` is a switch of its own, and `lax.top_k` is ours while either is on.
 
     A change clears JAX's in-memory caches, so jitted functions compile again on their next call.
@@ -76,7 +78,7 @@ def _switch(name: str, enabled: bool) -> None:
 
 def _replacers(switch: str) -> dict[Primitive, Rule]:
     """The primitives that a switch takes. Each has a function of a lowering rule's context and
-    parameters, which gives a function of the operands, or None to leave the call to JAX."""
+    parameters, which gives its verdict on the call."""
     if switch == "accelerate_top_k":
         return {top_k_p: _SELECTIONS[top_k_p]}
     return {**_SELECTIONS, ragged.primitive(): ragged.replacement}
@@ -97,27 +99,41 @@ def _is_plain(x: Any) -> bool:
     )
 
 
-def _is_understood(replace: Rule, ctx: Any, params: dict[str, Any]) -> bool:
+def _judge(replace: Rule, ctx: Any, params: dict[str, Any]) -> Verdict:
     """The signature of `replace` lists the parameters that it knows."""
     try:
         inspect.signature(replace).bind(ctx, **params)
-    except TypeError:
-        return False
+    except TypeError as error:
+        return Left(f"we do not know its parameters ({error})")
     # In this mode every primitive needs a partitioning rule, and custom calls have none.
     if getattr(jax.config, "jax_partitioning", False):
-        return False
-    return all(map(_is_plain, (*ctx.avals_in, *ctx.avals_out)))
+        return Left("jax_partitioning is on", "turn that off")
+    if not all(map(_is_plain, (*ctx.avals_in, *ctx.avals_out))):
+        return Left("a type has a memory space, a layout, or reduced or unreduced axes")
+    return replace(ctx, **params)
+
+
+def _sharded_like_stock(ours: Rule, stock: Rule, *operands: jax.Array) -> list[jax.Array]:
+    results = (jax.tree.leaves(function(*operands)) for function in (ours, stock))
+    return list(map(propagation.sharded_like, *results))
 
 
 def _lower(
     primitive: Primitive, replace: Rule, platform: str, ctx: Any, /, *operands: Any, **params: Any
 ) -> Any:
     switch = next((name for name in sorted(_on) if primitive in _replacers(name)), None)
-    may_take = switch and not lowering.is_lowering_ours.get()
-    if may_take and _is_understood(replace, ctx, params) and (ours := replace(ctx, **params)):
-        if not (obstacle := extension.obstacle(platform)):
+    if switch and not lowering.is_lowering_ours.get():
+        found = _judge(replace, ctx, params)
+        if isinstance(found, Taken) and (obstacle := extension.obstacle(platform)):
+            warn_once(f"{switch} has no effect: {obstacle}")
+            found = Left(obstacle)
+        verdict.log(primitive.name, ctx, found)
+        if isinstance(found, Taken):
+            ours, stock = found.function, functools.partial(primitive.bind, **params)
+            if found.follows_stock:
+                ours = functools.partial(_sharded_like_stock, ours, stock)
             return lowering.lower_ours(ours, ctx, *operands)
-        warn_once(f"{switch} has no effect: {obstacle}")
+        verdict.warn_of_expansion(primitive.name, ctx, found, ragged.expanded_bytes(ctx, params))
     # Ours overwrote JAX's ragged rule for CUDA, which is also its rule for ROCm. A platform that
     # nobody has a rule for gets JAX's general one.
     like = "rocm" if platform == "cuda" and primitive not in _SELECTIONS else "stock"

@@ -71,6 +71,7 @@ def define(
     transpose: Rule | None = None,
     labels: Callable[..., sharding.Labels],
     sharded: Rule | None = None,
+    rewrite: Rule | None = None,
     xla: Rule,
     native: Rule | None = None,
     native_on_auto_axes: bool = False,
@@ -88,6 +89,7 @@ def define(
       labels: `(*avals, **params)` to the labels of the operands' and the results' dimensions.
       sharded: `(split, *operands, **params)` to a list of results, from the primitive on shards. By
         default, each result is summed over the sharded labels that it lacks.
+      rewrite: `(ctx, **params)` to a JAX function to lower in place of the call, or to None.
       xla: the op on one shard, as a JAX function of `(*operands, site, **params)`. It does not get
         `implementation`.
       native: likewise, around custom calls, if there is a kernel.
@@ -121,6 +123,8 @@ def define(
         return results, [None] * len(results) if multiple_results else None
 
     def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *x: Any, **params: Any) -> Any:
+        if rewrite and (rewritten := rewrite(ctx, **params)):
+            return lowering.lower_ours(rewritten, ctx, *x)
         function = explicit.apply
         if not sharding.is_sharded(*ctx.avals_in):
             wish = params.pop("implementation")

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
-from jax.interpreters import ad, batching, mlir
 
-from jax_halfops._core import lowering, sharding
+from jax_halfops._core import lowering, propagation, sharding
+
+# Even in an eager call, XLA must see both arrays in one program.
+_sharded_like = jax.jit(propagation.sharded_like)
 
 
 def mesh_of(*avals: Any) -> Any:
@@ -57,13 +55,7 @@ def dividing(choices: jax.Array, operands: Any) -> sharding.Axes:
 
 def flat(axes: sharding.Axes, x: jax.Array) -> jax.Array:
     """From `[..., width]` to `[tokens, width]`, for `run`."""
-    return (_barrier_p.bind(x) if axes else x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-@jax.jit  # Even in an eager call, XLA must see both arrays in one program.
-def _sharded_like(result: jax.Array, x: jax.Array) -> jax.Array:
-    always = _barrier_p.bind(np.True_)  # So XLA drops the select only once it has the shardings.
-    return lax.select(always, _barrier_p.bind(result), x)
+    return (propagation.barrier(x) if axes else x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def like(axes: sharding.Axes, result: jax.Array, x: jax.Array) -> jax.Array:
@@ -95,19 +87,3 @@ def run(axes: sharding.Axes, function: Callable[..., Any], own: Any, shared: Any
     )
     with jax.disable_jit(False):  # Only under `jit` does `shard_map` take a type's mesh.
         return jax.jit(divided)(own, summable)
-
-
-def _lower_barrier(_ctx: Any, x: ir.Value) -> list[ir.Value]:
-    if not jax.config.jax_use_shardy_partitioner:  # pyright: ignore[reportAttributeAccessIssue]
-        return [x]
-    no_direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 0)
-    return [sdy.propagation_barrier(x, no_direction)]
-
-
-# The identity, through which no sharding propagates.
-_barrier_p = Primitive("halfops_propagation_barrier")
-_barrier_p.def_impl(lambda x: x)
-_barrier_p.def_abstract_eval(lambda x: x)
-batching.defvectorized(_barrier_p)
-ad.defjvp(_barrier_p, lambda tangent, _: tangent)
-mlir.register_lowering(_barrier_p, _lower_barrier)

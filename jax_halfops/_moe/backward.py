@@ -82,13 +82,15 @@ def backward(
     """The gradient of every operand. XLA drops the steps of those that are not wanted."""
     x, weights, (up, down) = given.for_kernels()
     shares = None if weights is None else steps.to_shares(spec, routing, weights)
-    dz, weighted, d_shares = steps.activate_backward(spec, routing, dy, down.matrices, shares, z)
+    dz, weighted, d_shares = steps.activate_backward(
+        spec.for_down(), routing, dy, down.matrices, shares, z
+    )
 
     d_weights = None if weights is None else steps.from_shares(spec, routing, d_shares)
     if d_weights is not None and (b_out := given.experts.down.bias) is not None:
         d_weights += _through_b_out(choices, b_out, dy)
     d_down = Projection(
-        _of_matrices(spec, routing, down.matrices, weighted, dy, gathers_outputs=True),
+        _of_matrices(spec.for_down(), routing, down.matrices, weighted, dy, gathers_outputs=True),
         None if down.bias is None else _of_b_out(spec, routing, shares, dy),
     )
     d_up = tuple(

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.interpreters import ad
 
-from jax_halfops._core import extension, sharding
+from jax_halfops._core import extension, lowering, sharding
 from jax_halfops._core.primitive import Site, define, jvp_through
-from jax_halfops._moe.layout import Spec
+from jax_halfops._moe import orientation
+from jax_halfops._moe.layout import Projection, Spec
 from jax_halfops._moe.native import TARGETS
 
 Function = Callable[..., Any]
@@ -114,6 +115,21 @@ def _native(*operands: jax.Array, step: Step, site: Site) -> list[jax.Array]:
     return jax.tree.leaves(step.call(step.native, *operands))
 
 
+def _rewrite(ctx: Any, *, step: Step, **_: Any) -> Function | None:
+    """A product with transposed matrices, in a layer that is not lowered as a whole."""
+    types = step.tree.unflatten(ctx.avals_in)[-1]
+    is_product = isinstance(types, Projection) and not lowering.is_lowering_ours.get()
+    if not (is_product and orientation.is_transposed(ctx, types)):
+        return None
+
+    def as_stored(*leaves: jax.Array) -> Any:
+        *rest, projection = step.tree.unflatten(leaves)
+        trees, options = (*rest, orientation.swapped(projection)), dict(step.options)
+        return _bind(step.function, step.spec.transposed(), trees, options, native=step.native)
+
+    return as_stored
+
+
 def _whole(*operands: Any, step: Step, **_: Any) -> sharding.Labels:
     results = jax.tree.leaves(_result_types(step, *operands))
     return sharding.Labels(*([[None] * x.ndim for x in each] for each in (operands, results)))
@@ -127,6 +143,7 @@ _step_p = define(
     jvp=lambda primals, tangents, *, step, **_: jvp_through(step.run, primals, tangents),
     transpose=_transpose,
     labels=_whole,
+    rewrite=_rewrite,
     xla=lambda *operands, step, site: step.run(*operands),
     native=_native,
     native_on_auto_axes=True,  # `auto_axes` has divided the tokens if it could.

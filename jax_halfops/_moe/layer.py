@@ -16,11 +16,13 @@ from jax_halfops._core.sharding import Axes
 from jax_halfops._moe import auto_axes, fusion, native, steps
 from jax_halfops._moe.backward import backward
 from jax_halfops._moe.layout import Experts, Operands, Routing, Spec
+from jax_halfops._moe.orientation import Swaps
 from jax_halfops._moe.sealed import sealed
 from jax_halfops._moe.unfused import unfused
 
 Kept = tuple[Routing, list[jax.Array]]  # With the pre-activation.
 Leaves = dict[int, jax.Array]  # Some of the operands' leaves, by number.
+_NO_SWAPS = Swaps()
 
 
 def _forward(
@@ -29,7 +31,7 @@ def _forward(
     routing = steps.route(spec, choices, given.experts)
     x, weights, (up, down) = given.for_kernels()
     z, activated = steps.activate(spec, routing, x, up, keeps_z=keeps_z)
-    rows = steps.multiply(spec, routing, activated, down)
+    rows = steps.multiply(spec.for_down(), routing, activated, down)
     return steps.combine(spec, routing, rows, weights), (routing, z)
 
 
@@ -39,7 +41,7 @@ def _few_tokens(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
 
 
 def _infer(spec: Spec, choices: jax.Array, given: Operands) -> tuple[jax.Array, None]:
-    if native.are_few(spec, choices, given.experts):
+    if not spec.is_down_opposite and native.are_few(spec, choices, given.experts):
         return _few_tokens(spec, choices, given.for_kernels()), None
     return _forward(spec, choices, given, keeps_z=False)[0], None
 
@@ -86,9 +88,12 @@ def _tangent(
     return jax.jvp(function, (values,), (moving,))[1]
 
 
-def _forward_keeping(spec: Spec, choices: jax.Array, given: Operands) -> tuple[jax.Array, Kept]:
+def _forward_keeping(
+    spec: Spec, choices: jax.Array, given: Operands, swaps: Swaps = _NO_SWAPS
+) -> tuple[jax.Array, Kept]:
     """What is kept is always divided by `spec.auto_axes`, since the passes may be lowered apart.
     Where lowering finds more devices, the backward pass makes its own, and XLA drops this."""
+    spec, given = swaps.spec(spec), swaps.apply(given)
     forward = functools.partial(_forward, keeps_z=True)
     y, kept = _divided(forward, spec.auto_axes, spec, choices, given)
     is_alike = auto_axes.dividing(choices, given) == spec.auto_axes
@@ -118,8 +123,11 @@ def _cotangents(
 ) -> Leaves:
     numbers = tuple(moving)
 
-    def fused(*operands: Any) -> Leaves:
-        gradients = jax.tree.leaves(_backward(spec, *operands))
+    def fused(
+        choices: jax.Array, kept: Kept, given: Operands, dy: jax.Array, swaps: Swaps = _NO_SWAPS
+    ) -> Leaves:
+        as_stored = _backward(swaps.spec(spec), choices, kept, swaps.apply(given), dy)
+        gradients = jax.tree.leaves(swaps.apply(as_stored))
         return {i: gradients[i] for i in numbers}
 
     def meaning(choices: jax.Array, _kept: Kept, given: Operands, dy: jax.Array) -> Leaves:

@@ -97,6 +97,12 @@ class Spec(NamedTuple):
     has_kernels: bool = False  # Whether the fused steps take one device's dtype and widths.
     auto_axes: tuple[str, ...] = ()  # Those that divide the tokens, by their types.
     kernel: Kernel = Kernel.FASTEST  # Tests ask for one by name.
+    is_down_opposite: bool = False  # Whether `w_out` is stored the other way than `transpose` says.
+
+    def for_down(self) -> Self:
+        """For the steps that read `w_out`."""
+        transpose = self.transpose ^ self.is_down_opposite
+        return self._replace(transpose=transpose, is_down_opposite=False)
 
     def transposed(self) -> Self:
         """For a product with the transposes of the matrices."""

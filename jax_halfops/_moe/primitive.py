@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_halfops._core import sharding
 from jax_halfops._core.primitive import expose_to_checkify, jvp_through
-from jax_halfops._moe import auto_axes
+from jax_halfops._moe import auto_axes, orientation
 from jax_halfops._moe.layout import Operands, Spec
 from jax_halfops._moe.sharded import across_devices
 
@@ -50,8 +50,14 @@ def _batch(_axis: Any, leaves: Any, dims: Any, *, spec: Spec, tree: Any) -> Any:
     return _moe_p.bind(*stacked, *leaves[own:], spec=spec, tree=tree), 0
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-    return auto_axes.lower(functools.partial(_run, **params), ctx, *operands)
+def _lower(ctx: Any, *operands: Any, spec: Spec, tree: Any) -> Any:
+    swaps = orientation.find(ctx, tree.unflatten(ctx.avals_in)[1])
+
+    def as_stored(*leaves: jax.Array) -> jax.Array:
+        choices, given = tree.unflatten(leaves)
+        return across_devices(swaps.spec(spec), choices, swaps.apply(given), has_tangents=False)
+
+    return auto_axes.lower(as_stored, ctx, *operands)
 
 
 _moe_p = Primitive("halfops_moe")

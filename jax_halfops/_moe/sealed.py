@@ -4,6 +4,7 @@ A pass may hold a `shard_map` over Auto axes. JAX cannot linearise one that is n
 refuses one along its `spmd_axis_name`, and the devices may be unknown until the pass is lowered.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +14,29 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_halfops._core.primitive import jvp_through
-from jax_halfops._moe import auto_axes
+from jax_halfops._moe import auto_axes, orientation
+from jax_halfops._moe.layout import Operands
 
 Function = Callable[..., Any]
 
 
 def sealed(function: Function, meaning: Function, *trees: Any) -> Any:
     """Calls `function`, but differentiates `meaning`. That gives only the first few arrays of the
-    result, and the others count as constants."""
+    result, and the others count as constants. If one of the trees is the layer's `Operands`,
+    `function` gets `swaps` for them when it is lowered."""
     leaves, tree = jax.tree.flatten(trees)
     traced, results = jax.make_jaxpr(function, return_shape=True)(*trees)
 
     def on_leaves(each: Function) -> Function:
         return lambda *leaves: jax.tree.leaves(each(*tree.unflatten(leaves)))
 
+    def oriented(ctx: Any) -> Function:
+        given = [each for each in tree.unflatten(ctx.avals_in) if isinstance(each, Operands)]
+        options = {"swaps": orientation.find(ctx, *given)} if given else {}
+        return on_leaves(functools.partial(function, **options))
+
     functions = {"function": on_leaves(function), "meaning": on_leaves(meaning)}
-    outputs = _sealed_p.bind(*leaves, **functions, types=tuple(traced.out_avals))
+    outputs = _sealed_p.bind(*leaves, **functions, oriented=oriented, types=tuple(traced.out_avals))
     return jax.tree.structure(results).unflatten(outputs)
 
 
@@ -54,7 +62,9 @@ def _transpose(cotangents: Any, *operands: Any, meaning: Function, **_: Any) -> 
     return [found.get(i) for i in range(len(operands))]
 
 
-def _lower(ctx: Any, *operands: Any, function: Function, **_: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, oriented: Function, **_: Any) -> Any:
+    function = oriented(ctx)
+
     def without_dead_steps(*leaves: jax.Array) -> list[jax.Array]:
         traced, used = jax.make_jaxpr(function)(*leaves), [True] * len(ctx.avals_out)
         pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, used, instantiate=True)

@@ -65,7 +65,7 @@ def across_devices(
         whole = jax.reshard((choices, given), jax.NamedSharding(mesh, jax.P()))
         return jax.reshard(layer(spec, *whole), like_x)
     w_out = jax.tree.leaves(experts.down.matrices)[0]
-    by_expert, by_hidden = _axes(w_out, 0), _axes(w_out, 2 if spec.transpose else 1)
+    by_expert, by_hidden = _axes(w_out, 0), _axes(w_out, 2 if spec.for_down().transpose else 1)
     if not _divides_hidden(spec, experts, division.devices(mesh, by_hidden)):
         by_hidden = ()
     if by_hidden and spec.arrangement == Arrangement.HALVES:
@@ -74,7 +74,9 @@ def across_devices(
     axes = {i: tuple(a for a in _axes(x, i) if a not in summed) for i in range(x.ndim - 1)}
     tokens, axes = [*axes, None], axes | {"g": by_expert, "h": by_hidden}
 
-    def labels_of(projection: Projection, inputs: str | None, outputs: str | None) -> list[Any]:
+    def labels_of(
+        spec: Spec, projection: Projection, inputs: str | None, outputs: str | None
+    ) -> list[Any]:
         matrices = ["g", outputs, inputs] if spec.transpose else ["g", inputs, outputs]
         each = division.labels(projection.matrices, matrices)
         return each + [["g", outputs]] * (projection.bias is not None)
@@ -82,8 +84,8 @@ def across_devices(
     whole = choices, Operands(x, weights, experts)
     operands = jax.tree.leaves(whole)
     labels = [tokens] * (2 if weights is None else 3)
-    labels += [each for up in experts.up for each in labels_of(up, None, "h")]
-    labels += labels_of(experts.down, "h", None)
+    labels += [each for up in experts.up for each in labels_of(spec, up, None, "h")]
+    labels += labels_of(spec.for_down(), experts.down, "h", None)
     split = sharding.Split(
         mesh, sharding.Labels(labels, [tokens]), {k: v for k, v in axes.items() if v}
     )

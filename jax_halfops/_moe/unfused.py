@@ -66,6 +66,8 @@ def unfused(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     @jax.checkpoint
     def second(given: Operands, z: list[jax.Array]) -> jax.Array:
         _, weights, (_, down) = given.for_kernels()
-        return _down(bare, given.x.dtype, routing, steps.activated(spec, z), weights, down)
+        return _down(
+            bare.for_down(), given.x.dtype, routing, steps.activated(spec, z), weights, down
+        )
 
     return second(given, first(given))

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_halfops._core import sharding
+from jax_halfops._core import lowering, sharding, storage
 from jax_halfops._core.arguments import Implementation
 from jax_halfops._core.dtypes import widened
 from jax_halfops._core.primitive import Site, define, expose_to_checkify
 from jax_halfops._quantized import batching, division, gradient, native, xla
 from jax_halfops._quantized.layout import ROLES, Operands, Spec
-from jax_halfops._quantized.matrices import ARRAYS, Matrices, Quantized, encoding_of
+from jax_halfops._quantized.matrices import ARRAYS, Matrices, Quantized, encoding_of, unscaled
+from jax_halfops._ragged import auto_axes, orientation
 from jax_halfops._ragged import layout as ragged
 from jax_halfops._ragged import primitive as plain
 from jax_halfops._ragged.bias import spread
@@ -54,6 +55,11 @@ def product(
     ours = Spec(result, encoding_of(rhs), spec.dtype, spec.precision)
     x = {ours.rows: lhs} | _operands(rhs, sizes, local_groups)
     return _bind(x | {"bias": bias[0]} if bias else x, ours, implementation)
+
+
+def product_of_arrays(lhs: jax.Array, rhs: jax.Array, *rest: jax.Array, **params: Any) -> jax.Array:
+    """`product`, in which matrices of one byte are int8 or fp8 ones with no scales."""
+    return product(lhs, unscaled(rhs) if rhs.dtype.itemsize == 1 else rhs, *rest, **params)
 
 
 def _has_gradient(x: Any) -> bool:
@@ -167,6 +173,33 @@ def _transpose(ct: Any, *operands: Any, names: Names, spec: Spec, implementation
     return [result if name == role else None for name in names]
 
 
+def _rewrite(ctx: Any, *, names: Names, spec: Spec, implementation: Any) -> Any:
+    if not spec.gives_rows:
+        return None
+    avals = _named(names, ctx.avals_in)
+    may_transpose = "scales" not in names and not lowering.is_lowering_ours.get()
+    if may_transpose and storage.of(ctx, avals["values"]).is_transposed:
+        bind = functools.partial(product_of_arrays, implementation=implementation)
+        wanted = spec.rows, "values", "sizes", "local_groups", "bias"
+        order = [names.index(name) for name in wanted if name in names]
+        return lambda *x: orientation.on_transposes(
+            bind, *(x[i] for i in order), spec=spec.as_ragged
+        )
+    mesh = auto_axes.mesh_of(ctx)
+    if mesh is None or not (axes := auto_axes.dividing(mesh, avals[spec.rows].shape[0])):
+        return None
+
+    def on_shard(*shards: jax.Array) -> jax.Array:
+        return _bind(_named(names, shards), spec, implementation)
+
+    def divided(*operands: jax.Array) -> jax.Array:
+        rows, sizes = names.index(spec.rows), names.index("sizes")
+        y = auto_axes.by_rows(mesh, axes, on_shard, operands, rows=[rows], sizes=sizes)
+        return auto_axes.like_rows(y, operands[rows])
+
+    return divided
+
+
 def _lower(form: Any, *operands: jax.Array, names: Names, spec: Spec, site: Site) -> jax.Array:
     x = _named(names, operands)
     if not spec.gives_rows:
@@ -184,6 +217,7 @@ _product_p = define(
     transpose=_transpose,
     labels=_labels,
     sharded=_sharded,
+    rewrite=_rewrite,
     xla=functools.partial(_lower, xla.product),
     native=functools.partial(_lower, native.product),
     native_on_auto_axes=True,  # XLA cannot divide the gathers of the XLA form either.

@@ -17,6 +17,7 @@ from jax_halfops._ragged.layout import Kind, Spec
 Method = Literal["masked", "all_groups", "tiled"]  # The functions of the XLA form.
 
 LONGEST_RUN = 6144  # That a tensor core may sum in one accumulator; see csrc/ragged/long_sum.h.
+TERMS_PER_US = 150  # Of one sum, in a product that is too small to hide their latency.
 
 _BYTES_PER_US = 2.6e6
 _LAUNCH_US = 2.0
@@ -25,7 +26,7 @@ _SYNCHRONISATION_LAUNCHES = 10  # XLA reads the predicate of a `cond` back to th
 _SMALL_COPY_BYTES = 32 << 20
 
 
-def _xla_flop_per_us(dtype: Any, precision: Any) -> float:
+def xla_flop_per_us(dtype: Any, precision: Any) -> float:
     if dtype.itemsize == 1 or dtype in (jnp.float16, jnp.bfloat16):
         return 650e6
     if dtype == jnp.float32 and dtypes.allows_tf32(precision):
@@ -58,7 +59,7 @@ class Workload(NamedTuple):
         return cls(
             *(spec.kind, m, k, n, groups),
             itemsizes=(lhs.dtype.itemsize, stack, wide),
-            xla_flop_per_us=_xla_flop_per_us(common, spec.precision) if on_gpu else 45e6,
+            xla_flop_per_us=xla_flop_per_us(common, spec.precision) if on_gpu else 45e6,
             launch_us=_LAUNCH_US if on_gpu else _CPU_LAUNCH_US,
             is_inexact=bool(jnp.issubdtype(rhs.dtype, jnp.inexact)),
             is_symbolic=any(map(jax.export.is_symbolic_dim, sides)),
@@ -89,7 +90,7 @@ class Workload(NamedTuple):
         return self.launch_us + max(flop / (rate or self.xla_flop_per_us), moved / _BYTES_PER_US)
 
 
-def _masked_bytes(w: Workload) -> int:
+def masked_bytes(w: Workload) -> int:
     rows, _, wide = w.bytes
     return w.groups * (rows + wide * w.is_gradient)
 
@@ -97,7 +98,7 @@ def _masked_bytes(w: Workload) -> int:
 def stock_us(w: Workload) -> float:
     """`lax.ragged_dot` makes a masked copy of the rows for each group, and multiplies them all."""
     _, matrices, wide = w.bytes
-    copies = _masked_bytes(w)
+    copies = masked_bytes(w)
     product = w.gemm_us(w.groups * w.flop, copies + matrices + wide * (not w.is_gradient))
     return w.passes_us(2, copies + copies / w.groups) + product
 
@@ -141,7 +142,7 @@ def xla_methods_us(w: Workload) -> dict[Method, float]:
     """Of the methods whose copies for each group, if they make any, are small."""
     times: dict[Method, float] = {"tiled": _tiled_us(w, tile_height(w))}
     room = 0 if w.is_symbolic else max(_SMALL_COPY_BYTES, 2 * sum(w.bytes))
-    if _masked_bytes(w) <= room:
+    if masked_bytes(w) <= room:
         checks = w.is_inexact and not w.is_gradient
         check_us = w.passes_us(2 + _SYNCHRONISATION_LAUNCHES, w.bytes[1])
         times["masked"] = stock_us(w) + checks * check_us
@@ -155,7 +156,7 @@ def _kernel_us(w: Workload, flop: float, rate: float, more_bytes: float = 0) -> 
     sums, up to the length from which they are cut into parts."""
     rows, matrices, wide = w.bytes
     used = 1 if w.is_gradient else -math.expm1(-w.m / w.groups)
-    latency_us = min(w.m if w.is_gradient else w.k, 1500) / 150
+    latency_us = min(w.m if w.is_gradient else w.k, 1500) / TERMS_PER_US
     busy_us = w.gemm_us(flop, rows + wide + used * matrices + more_bytes, rate)
     return w.launch_us + max(busy_us, w.launch_us + latency_us)
 

@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_halfops._core import sharding
+from jax_halfops._core import lowering, propagation, sharding, storage
 from jax_halfops._core.arguments import Implementation
 from jax_halfops._core.dtypes import widened
 from jax_halfops._core.primitive import define, expose_to_checkify
-from jax_halfops._ragged import batching, layout, native, xla
+from jax_halfops._ragged import auto_axes, batching, layout, native, orientation, xla
 from jax_halfops._ragged.bias import spread
 from jax_halfops._ragged.layout import Kind, Spec
 
@@ -67,6 +67,34 @@ def _sharded(split: sharding.Split, *operands: jax.Array, spec: Spec, **params: 
     return split.run(on_shard, *operands)
 
 
+def by_rows(
+    mesh: Any, axes: sharding.Axes, bind: Callable[..., jax.Array], *operands: jax.Array, spec: Spec
+) -> jax.Array:
+    """Calls `bind`, a product, on each device's rows along Auto axes."""
+    rows = [0, 1] if spec.kind == Kind.WEIGHT_GRADIENT else [0]
+    part = spec._replace(dtype=widened(spec.dtype)) if axes and len(rows) > 1 else spec
+    on_shard = functools.partial(bind, spec=part)
+    return auto_axes.by_rows(mesh, axes, on_shard, operands, rows=rows, sizes=2).astype(spec.dtype)
+
+
+def _rewrite(ctx: Any, *, spec: Spec, implementation: Any) -> Any:
+    bind = functools.partial(product, implementation=implementation)
+    is_gradient = spec.kind == Kind.WEIGHT_GRADIENT
+    matrices = ctx.avals_out[0] if is_gradient else ctx.avals_in[1]
+    is_oriented = lowering.is_lowering_ours.get()  # Our own functions have seen to that.
+    if not is_oriented and storage.of(ctx, matrices).is_transposed:
+        return functools.partial(orientation.on_transposes, bind, spec=spec)
+    mesh = auto_axes.mesh_of(ctx)
+    if mesh is None or not (axes := auto_axes.dividing(mesh, ctx.avals_in[0].shape[0])):
+        return None
+
+    def divided(*operands: jax.Array) -> jax.Array:
+        y = by_rows(mesh, axes, bind, *operands, spec=spec)
+        return propagation.barrier(y) if is_gradient else auto_axes.like_rows(y, operands[0])
+
+    return divided
+
+
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
     (lhs, rhs, *groups), result = primals[:4], product(*primals, **params)
     terms = [
@@ -108,6 +136,7 @@ _product_p = define(
     transpose=_transpose,
     labels=_labels,
     sharded=_sharded,
+    rewrite=_rewrite,
     xla=xla.product,
     native=native.product,
     native_on_auto_axes=True,  # XLA cannot divide the gathers of the XLA form either.

@@ -1,22 +1,21 @@
 """JAX's own selections and sorts, as our top_k where that is faster.
 
-Each function takes the context and parameters of a lowering rule. It gives a function of the
-operands, or None for a call that we leave to JAX. Its signature lists the parameters that it knows.
+Each function takes the context and parameters of a lowering rule, and gives its verdict
+on the call. Its signature lists the parameters that it knows.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_halfops._core import arguments, sharding
+from jax_halfops._core import arguments, propagation, sharding
+from jax_halfops._core.verdict import Left, Taken, Verdict
 from jax_halfops._top_k import api, batches, native, xla
 from jax_halfops._top_k.primitive import top_k_p
-
-Replacement = Callable[..., Any] | None
 
 # XLA sorts rows up to this length by a network, and longer ones by CUB's radix sort if it can.
 _SHORT_ROW = 1024
@@ -34,25 +33,30 @@ _PAYLOADS = (
     *("int64", "uint64", "float64", "complex64", "complex128"),
 )
 
+_UNKNOWN_DTYPE = Left("we do not order or carry this dtype")
+_UNFIXED_SIZES = Left("k or the row's length is symbolic, zero or too large")
+_SHARDED_ROWS = Left("its rows may be sharded, and XLA would gather them for us")
+_NO_FASTER = Left("ours may be no faster")
+_TOO_MUCH_MEMORY = Left("ours would need too much memory")
+_FASTER = "our kernel is faster"
+
 
 def _has_fixed_sizes(n: Any, k: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, (n, k))) and k > 0 and n < 2**31
 
 
-def _stays_on_its_devices(ctx: Any, axis: int) -> bool:
-    """Auto axes may shard a row, which XLA would then gather for us but not for its own sort."""
-    whole_rows = not any(sharding.partitions(x.sharding.spec)[axis] for x in ctx.avals_in)
-    return whole_rows and sharding.auto_devices(ctx) == 1
+def _is_sharded_along(ctx: Any, axis: int) -> bool:
+    return any(sharding.partitions(x.sharding.spec)[axis] for x in ctx.avals_in)
 
 
 def _size(x: Any) -> int:
     return math.prod(map(arguments.estimate, x.shape))
 
 
-def _selection_is_faster(x: Any, k: int, axis: int, is_approximate: bool) -> bool:
-    n = x.shape[axis]
+def _selection_is_faster(x: Any, k: int, axis: int, is_approximate: bool, devices: int) -> bool:
+    n, is_small = x.shape[axis], _size(x) < 2**16 * devices
     # For an approximate call, XLA has a reduction for k = 1, and a single launch for short rows.
-    if n <= _PAIR or (is_approximate and (k == 1 or (n <= 64 and _size(x) < 2**16))):
+    if n <= _PAIR or (is_approximate and (k == 1 or (n <= 64 and is_small))):
         return False
     if n <= _SHORT_ROW or k <= n // 16:
         return True
@@ -94,20 +98,26 @@ def _selection_memory(x: Any, k: int, axis: int, is_stable: bool) -> batches.Mem
 
 def _selection(
     ctx: Any, k: Any, axis: int, *, largest: bool, is_approximate: bool, is_stable: bool
-) -> Replacement:
+) -> Verdict:
     (x,) = ctx.avals_in
-    if not (
-        x.dtype.name in _SELECTION_KEYS
-        and _has_fixed_sizes(x.shape[axis], k)
-        and _selection_is_faster(x, k, axis, is_approximate)
-        and (batched := batches.plan(ctx, axis, _selection_memory(x, k, axis, is_stable)))
-    ):
-        return None
+    devices = sharding.auto_devices(ctx)
+    if x.dtype.name not in _SELECTION_KEYS:
+        return _UNKNOWN_DTYPE
+    if not _has_fixed_sizes(x.shape[axis], k):
+        return _UNFIXED_SIZES
+    if not _selection_is_faster(x, k, axis, is_approximate, devices):
+        return _NO_FASTER
+    if not (batched := batches.plan(ctx, axis, _selection_memory(x, k, axis, is_stable))):
+        return _TOO_MUCH_MEMORY
     select = batched(lambda rows: api.top_k(rows, k, largest=largest))
-    return lambda x: [jnp.moveaxis(y, -1, axis) for y in select(jnp.moveaxis(x, axis, -1))]
+
+    def ours(x: jax.Array) -> list[jax.Array]:
+        return [jnp.moveaxis(y, -1, axis) for y in select(jnp.moveaxis(x, axis, -1))]
+
+    return Taken(ours, _FASTER, follows_stock=is_approximate and devices > 1)
 
 
-def top_k(ctx: Any, *, k: Any, axis: int, is_stable: bool = True) -> Replacement:
+def top_k(ctx: Any, *, k: Any, axis: int, is_stable: bool = True) -> Verdict:
     return _selection(ctx, k, axis, largest=True, is_approximate=False, is_stable=is_stable)
 
 
@@ -120,11 +130,18 @@ def approx_top_k(
     aggregate_to_topk: bool,
     recall_target: float,  # The exact answer meets any target, whatever the next parameter is.
     reduction_input_size_override: int,
-) -> Replacement:
-    axis = reduction_dimension
-    if aggregate_to_topk and _stays_on_its_devices(ctx, axis):
-        return _selection(ctx, k, axis, largest=is_max_k, is_approximate=True, is_stable=False)
-    return None
+) -> Verdict:
+    (x,), axis = ctx.avals_in, reduction_dimension
+    if not aggregate_to_topk:
+        return Left("it has aggregate_to_topk=False")
+    if _is_sharded_along(ctx, axis):
+        return _SHARDED_ROWS
+    if sharding.auto_devices(ctx) > 1:
+        # XLA divides our call by rows, and moves a short row as it does for its own.
+        is_fixed = not any(map(jax.export.is_symbolic_dim, x.shape))
+        if not (is_fixed and x.shape[axis] <= _SHORT_ROW and propagation.can_stop()):
+            return _SHARDED_ROWS
+    return _selection(ctx, k, axis, largest=is_max_k, is_approximate=True, is_stable=False)
 
 
 def _may_count(x: Any) -> bool:
@@ -176,18 +193,20 @@ def _sorted_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return xla.take(x, order), order
 
 
-def sort(ctx: Any, *, dimension: int, num_keys: int, is_stable: bool) -> Replacement:
+def sort(ctx: Any, *, dimension: int, num_keys: int, is_stable: bool) -> Verdict:
     (keys, *payloads), axis = ctx.avals_in, dimension
-    if not (
-        num_keys == 1
-        and keys.dtype.name in _SORT_KEYS
-        and all(x.dtype.name in _PAYLOADS for x in payloads)
-        and _has_fixed_sizes(keys.shape[axis], keys.shape[axis])
-        and _stays_on_its_devices(ctx, axis)
-        and _sort_is_faster(keys, axis, payloads)
-        and (batched := batches.plan(ctx, axis, _sort_memory(keys, axis, payloads, is_stable)))
-    ):
-        return None
+    if num_keys != 1:
+        return Left("it has several keys")
+    if keys.dtype.name not in _SORT_KEYS or any(x.dtype.name not in _PAYLOADS for x in payloads):
+        return _UNKNOWN_DTYPE
+    if not _has_fixed_sizes(keys.shape[axis], keys.shape[axis]):
+        return _UNFIXED_SIZES
+    if _is_sharded_along(ctx, axis) or sharding.auto_devices(ctx) > 1:
+        return _SHARDED_ROWS
+    if not _sort_is_faster(keys, axis, payloads):
+        return _NO_FASTER
+    if not (batched := batches.plan(ctx, axis, _sort_memory(keys, axis, payloads, is_stable))):
+        return _TOO_MUCH_MEMORY
     sort_rows = batched(lambda rows: _sorted_rows(rows)[: 2 if payloads else 1])
 
     def ours(x: jax.Array, *payloads: jax.Array) -> list[jax.Array]:
@@ -195,4 +214,4 @@ def sort(ctx: Any, *, dimension: int, num_keys: int, is_stable: bool) -> Replace
         moved = (_reordered(y, order[0], axis, i) for i, y in enumerate(payloads))
         return [jnp.moveaxis(x, -1, axis), *moved]
 
-    return ours
+    return Taken(ours, _FASTER)

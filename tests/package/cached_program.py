@@ -40,6 +40,14 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     rows = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
     with jax.set_mesh(mesh):
         results.append(np.asarray(jax.jit(jax.grad(loss, 1))(rows, w, bias)).tolist())
+
+# The switch divides the rows among Auto axes, and reads how the matrices were produced.
+ho.accelerate()
+mesh = jax.sharding.Mesh(devices, ("rows",))
+types = [((65536, 256), "bfloat16"), ((64, 256, 256), "bfloat16"), ((64,), "int32")]
+types = [jax.ShapeDtypeStruct(*x, sharding=jax.NamedSharding(mesh, jax.P())) for x in types]
+switched = jax.jit(lambda x, w, sizes: jax.lax.ragged_dot(x, w.mT, sizes)).lower(*types).compile()
+assert ("jax_halfops" in switched.as_text()) == (vendor != ["rocm"])
 print(
     json.dumps({"hits": events["cache_hits"], "misses": events["cache_misses"], "results": results})
 )

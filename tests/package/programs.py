@@ -27,7 +27,8 @@ SETTINGS = {
     "remove_size_one_mesh_axis_from_type": [True],
     "threefry_partitionable": [False],
 }
-PLACEMENTS = ["none", "explicit", "set_mesh", "auto", "shard_map", "unchecked", "reduced", "host"]
+AUTO = ["auto", "auto set_mesh", "auto in shard_map", "auto in unchecked"]
+PLACEMENTS = ["none", "explicit", "set_mesh", "shard_map", "unchecked", "reduced", "host", *AUTO]
 
 
 class Program(NamedTuple):
@@ -93,25 +94,50 @@ def draw_ordering(rng):
     return name, call, exact or call, operands, [1 - axis] * len(operands), bool(needs_x64)
 
 
+# How a program may store matrices that it uses as [g, k, n], and how it restores them.
+STORAGES = {
+    "plain": (lambda w: w, lambda w: w),
+    "transposed": (lambda w: w.mT, lambda w: w.mT),
+    "halves": (
+        lambda w: w.mT.reshape(len(w), 2, -1, w.shape[1]),
+        lambda w: w.transpose(0, 3, 1, 2).reshape(len(w), w.shape[3], -1),
+    ),
+    "groups second": (lambda w: w.swapaxes(0, 1), lambda w: w.swapaxes(0, 1)),
+}
+
+
 def draw_product(rng):
     dtype, result = rng.choice([*FLOATS, "bfloat16"]), rng.choice([None, "float32"])
-    m, k, n = rng.choice([4, 36]), rng.choice([8, 12]), rng.choice([4, 16])
+    weights = rng.choice([dtype, dtype, dtype, "float32", "int8", "float8_e4m3fn"])
+    sides = [16, 32] if "8" in weights else [4, 8, 12, 16]
+    m, k, n = rng.choice([4, 6, 36]), rng.choice(sides), rng.choice(sides)
     sizes = np.array([rng.randrange(m // 3 + 1) for _ in range(3)], rng.choice(["int8", "int32"]))
+    storage, members = rng.choice(list(STORAGES)), rng.choice([0, 0, 0, 2])
+    store, restore = STORAGES[storage]
 
     def call(lhs, rhs):
-        mesh, options = jax.typeof(rhs).sharding.mesh, {}
+        mesh, options, rhs = jax.typeof(rhs).sharding.mesh, {}, restore(rhs)
         if mesh.explicit_axes:
             options["out_sharding"] = NamedSharding(mesh, P(None, "a"))
-        return [lax.ragged_dot(lhs, rhs, sizes, preferred_element_type=result, **options)]
+        dot = functools.partial(lax.ragged_dot, preferred_element_type=result, **options)
+        if not members:
+            return [dot(lhs, rhs, sizes)]
+        pairs = (lhs, lhs[::-1]), (rhs, rhs[::-1]), (sizes, sizes[::-1])
+        return [jax.vmap(dot)(*map(jnp.stack, pairs))]
 
-    operands = [numbers(rng, (m, k), dtype), numbers(rng, (3, k, n), dtype)]
-    return f"ragged {dtype} {m}x{k}x{n} {sizes} {result}", call, call, operands, [None, 2], False
+    operands = [numbers(rng, (m, k), dtype), store(numbers(rng, (3, k, n), weights))]
+    name = f"ragged {dtype} by {weights} {m}x{k}x{n} {sizes} {result} {storage} {members=}"
+    return name, call, call, operands, [rng.choice([None, 0, 0, 1]), rng.choice([None, 2])], False
 
 
 def with_gradient(call):
+    """Of the first operand, and of matrices of floats."""
+
     def both_passes(x, *rest):
-        y, pullback = jax.vjp(lambda x: call(x, *rest)[0], x)
-        return [y, *pullback(jnp.where(jnp.isfinite(y), y, 0).astype(y.dtype))]
+        moving = [w for w in rest if w.ndim > 2 and w.dtype.name in FLOATS]
+        y, pullback = jax.vjp(lambda *x: call(*x, *rest[len(moving) :])[0], x, *moving)
+        cotangent = jnp.where(jnp.isfinite(y), y, 0)
+        return [y, *pullback(cotangent.astype(y.dtype))]
 
     return both_passes
 
@@ -145,17 +171,15 @@ def applied(settings, mesh=None):
         yield
 
 
-def draw(rng):
-    name, call, exact, operands, axes, needs_x64 = rng.choice(
-        [draw_ordering, draw_ordering, draw_product]
-    )(rng)
-    dtype, placement = operands[0].dtype, rng.choice(PLACEMENTS)
+def draw(rng, kinds=(draw_ordering, draw_ordering, draw_product), placements=PLACEMENTS):
+    name, call, exact, operands, axes, needs_x64 = rng.choice(kinds)(rng)
+    dtype, placement = operands[0].dtype, rng.choice(placements)
     transform = rng.choice([x for x in TRANSFORMS if x != "gradient" or dtype.name in FLOATS])
     inner, outer, lowering = (draw_settings(rng) for _ in range(3))
     inner |= {"enable_x64": True} if needs_x64 else {}
     metadata = {"label": "drawn"} if rng.random() < 0.2 else {}
     shape = rng.choice([(1, 1), (2, 1), (2, 2)]) if jax.device_count() >= 4 else (1, 1)
-    kind = AxisType.Auto if placement == "auto" else AxisType.Explicit
+    kind = AxisType.Auto if placement in AUTO else AxisType.Explicit
     mesh = jax.make_mesh(shape, ("a", "b"), (kind, kind))
     is_sharded = rng.random() < 0.8
     specs = [P() if i is None or not is_sharded else P(*[None] * i, "a") for i in axes]
@@ -176,6 +200,9 @@ def draw(rng):
                 else results
             )
 
+        if placement.startswith("auto in"):
+            options = {"axis_names": {"b"}, "check_vma": placement.endswith("shard_map")}
+            return jax.shard_map(body, mesh=mesh, in_specs=P(), out_specs=P("b"), **options)
         if placement not in ("shard_map", "unchecked", "reduced"):
             return body
         check_vma = placement != "unchecked"
@@ -183,7 +210,7 @@ def draw(rng):
 
     if placement not in ("none", "host"):
         operands = jax.device_put(operands, [NamedSharding(mesh, spec) for spec in specs])
-    current = mesh if placement == "set_mesh" else None
+    current = mesh if placement.endswith("set_mesh") else None
     return Program(
         f"{name}, {transform}, {placement} {shape} {specs}, {inner=} {outer=} {lowering=}",
         whole(call),

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,9 @@ from ragged import oracle
 
 import jax_halfops as ho
 from jax_halfops._core import extension
+from jax_halfops._quantized import native as quantized
 from jax_halfops._ragged import stock
+from jax_halfops._ragged.layout import Kind
 from jax_halfops._ragged.native import TARGET
 
 SIZES = np.int32([20, 0, 9, 1])
@@ -65,8 +68,68 @@ def test_turning_it_off_restores_the_program_of_a_process_that_never_had_it():
     assert lowered(both_passes, *operands()) == theirs
 
 
-def batched(lhs, rhs, _, sizes):
-    return jax.vmap(lax.ragged_dot)(lhs[None], rhs[None], sizes[None])
+@pytest.mark.mma
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_float32_runs_our_kernel_unless_its_precision_needs_our_xla_form(precision):
+    call = functools.partial(both_passes, precision=precision)
+    text = jax.jit(call).lower(*operands(F32)).as_text(debug_info=True)
+    assert targets(text) == [TARGET] * 3 * (precision is None)
+    assert bool(re.search("ragged_dot_(masked|all_groups|tiled)", text)) == bool(precision)
+    oracle.assert_exact(jax.jit(call)(*operands(F32)), oracle.all_three(*operands(F32)))
+
+
+@pytest.mark.mma
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("batch", [(1,), (3,), (2, 3)], ids=str)
+@pytest.mark.parametrize("outer", ["vmap", "vjp"])
+def test_vmap_and_its_gradients_run_our_kernel(batch, outer):
+    rng = np.random.default_rng(0)
+    members = [
+        [*oracle.operands(rng, 32, 12, 16, 4), rng.permutation(SIZES)] for _ in np.ndindex(batch)
+    ]
+
+    def stacked(each):
+        return [np.reshape(x, (*batch, *x[0].shape)) for x in zip(*each, strict=True)]
+
+    def mapped(function):
+        return functools.reduce(lambda f, _: jax.vmap(f), batch, function)
+
+    def of_mapped(lhs, rhs, cotangent, sizes):
+        y, pullback = jax.vjp(lambda *x: mapped(lax.ragged_dot)(*x, sizes), lhs, rhs)
+        return y, *pullback(cotangent)
+
+    call = mapped(both_passes) if outer == "vmap" else of_mapped
+    assert targets(lowered(call, *stacked(members))).count(TARGET) == 3
+    expected = stacked(oracle.all_three(*x) for x in members)
+    oracle.assert_exact(jax.jit(call)(*stacked(members)), expected)
+
+
+@pytest.mark.mma
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("narrow", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_byte_matrices_and_the_rows_gradient_run_our_kernel(narrow, is_transposed):
+    lhs, rhs, cotangent = oracle.operands(np.random.default_rng(0), 32, 32, 48, 4)
+    stored = (rhs.mT if is_transposed else rhs).astype(F32).astype(jax.numpy.dtype(narrow))
+
+    def call(lhs, w, cotangent):
+        w = w.mT if is_transposed else w
+        y, pullback = jax.vjp(lambda x: lax.ragged_dot(x, w, SIZES), lhs)
+        return y, *pullback(cotangent)
+
+    assert targets(lowered(call, lhs, stored, cotangent)) == [quantized.TARGET] * 2
+    expected = oracle.all_three(lhs, rhs, cotangent, SIZES)[:2]
+    oracle.assert_exact(jax.jit(call)(lhs, stored, cotangent), expected)
+
+
+def by_int8(lhs, rhs, _, sizes):
+    return lax.ragged_dot(lhs, rhs.astype("int8"), sizes)  # With a side of 12.
+
+
+def with_shared_sizes(lhs, rhs, _, sizes):
+    numbers = lax.RaggedDotDimensionNumbers((((2,), (2,)), ((0,), (0,))), [1], [1])
+    return lax.ragged_dot_general(lhs[None], rhs[None], sizes, numbers)
 
 
 def with_algorithm(lhs, rhs, _, sizes):
@@ -76,10 +139,10 @@ def with_algorithm(lhs, rhs, _, sizes):
 @pytest.mark.parametrize(
     ("call", "dtype", "platform"),
     [
-        (both_passes, F32, "cuda"),
+        (by_int8, BF16, "cuda"),
         (both_passes, BF16, "rocm"),
         (both_passes, BF16, "cpu"),
-        (batched, BF16, "cuda"),
+        (with_shared_sizes, BF16, "cuda"),
         (with_algorithm, BF16, "cuda"),
     ],
 )
@@ -110,6 +173,32 @@ def test_a_product_is_left_to_jax_where_that_is_as_fast(shape, is_taken, monkeyp
     types = [((m, k), BF16), ((groups, k, n), BF16), ((groups,), np.int32)]
     text = lowered(lax.ragged_dot, *(jax.ShapeDtypeStruct(*x) for x in types))
     assert bool(targets(text)) == is_taken
+
+
+@needs_the_kernel
+@pytest.mark.parametrize(
+    ("made", "dtype"),
+    [(lambda w: w.astype(BF16), F32), (lambda w: w.swapaxes(0, 1), BF16)],
+    ids=["cast", "groups second"],
+)
+@pytest.mark.parametrize(("m", "is_taken"), [(8, False), (8192, True)])
+def test_matrices_that_we_would_have_to_copy_need_many_rows(made, dtype, m, is_taken, monkeypatch):
+    monkeypatch.undo()
+    jax.clear_caches()
+    types = [((m, 256), BF16), ((256, 256, 2048), dtype), ((256,), np.int32)]
+    text = lowered(
+        lambda x, w, sizes: lax.ragged_dot(x, made(w), sizes),
+        *(jax.ShapeDtypeStruct(*x) for x in types),
+    )
+    assert bool(targets(text)) == is_taken
+
+
+@needs_the_kernel
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_transposed_matrices_take_the_transposed_kernel_across_functions(wrap):
+    lhs, rhs, _, sizes = operands()
+    text = lowered(lambda x, w: wrap(lax.ragged_dot)(x, w.mT, sizes), lhs, rhs.mT)
+    assert re.findall(r"kind = (\d)", text) == [str(int(Kind.TRANSPOSED))]
 
 
 @needs_the_kernel
@@ -145,9 +234,9 @@ def test_an_export_for_several_platforms_runs_on_the_cpu():
 
 @pytest.mark.mma
 @pytest.mark.usefixtures("host")
-@pytest.mark.parametrize("kind", ["manual", "explicit", "auto"])
+@pytest.mark.parametrize("kind", ["manual", "explicit"])
 def test_sharded_columns_stay_on_their_devices(kind):
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto if kind == "auto" else AxisType.Explicit,))
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
     lhs, rhs, _, sizes = operands(F16)
     call, columns = lax.ragged_dot, P(None, "x")
     if kind == "explicit":
@@ -159,7 +248,7 @@ def test_sharded_columns_stay_on_their_devices(kind):
     specs = P(), P(None, None, "x"), P()
     placed = jax.device_put((lhs, rhs, sizes), tuple(NamedSharding(mesh, x) for x in specs))
     compiled = jax.jit(call).lower(*placed).compile()
-    assert (TARGET in compiled.as_text()) == (kind != "auto")
+    assert TARGET in compiled.as_text()
     assert "all-gather" not in compiled.as_text()
     oracle.assert_exact([compiled(*placed)], [oracle.product(lhs, rhs, sizes)])
 

@@ -5,7 +5,6 @@ import random
 import jax
 import numpy as np
 import pytest
-from lowering import targets
 
 import jax_halfops as ho
 from jax_halfops._top_k import stock
@@ -32,24 +31,45 @@ def assert_same(ours, theirs, exact, program):
             np.testing.assert_array_equal(*(np.ravel(each).view(np.uint8) for each in (x, z)))
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs_give_what_stock_jax_does(seed, monkeypatch, request):
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch, caplog):
     for rule in ("_sort_is_faster", "_selection_is_faster"):
         monkeypatch.setattr(stock, rule, lambda *_: True)
     monkeypatch.setattr("jax_halfops._ragged.stock._is_faster", lambda *_, **__: True)
+    caplog.set_level("INFO", "jax_halfops")
+    yield
+    ho.accelerate(False)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_give_what_stock_jax_does(seed, caplog):
     rng = random.Random(seed)
-    drawn = [programs.draw(rng) for _ in range(PROGRAMS)]
+    check([programs.draw(rng) for _ in range(PROGRAMS)], caplog)
+
+
+@pytest.mark.mma
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("placements", [["none"], programs.AUTO], ids=["one device", "auto"])
+@pytest.mark.parametrize("seed", range(2))
+def test_random_products_give_what_stock_jax_does(seed, placements, caplog):
+    rng = random.Random(seed)
+    check(
+        [programs.draw(rng, [programs.draw_product], placements) for _ in range(PROGRAMS)], caplog
+    )
+
+
+def check(drawn, caplog):
     lowered = [(x, or_none(x.lower, x.function), or_none(x.lower, x.exact)) for x in drawn]
-    request.addfinalizer(lambda: ho.accelerate(False))
     ho.accelerate()
     compared = 0
     for program, theirs, exact in lowered:
         print(program.name)
         if theirs is None:
             continue
+        caplog.clear()
         ours = program.lower(program.function)
-        if not targets(ours.as_text()):
+        if ": taken" not in caplog.text:
             assert ours.as_text() == theirs.as_text()
         elif reference := or_none(theirs.compile):
             twin = reference if exact.as_text() == theirs.as_text() else exact.compile()

@@ -264,6 +264,7 @@ def test_a_sharded_batch_stays_on_its_devices(kind, call):
     call = jax.shard_map(call, mesh=mesh, out_specs=P("x")) if kind == "manual" else call
     with jax.set_mesh(mesh):
         compiled = jax.jit(call).lower(x).compile()
-    assert ("jax_halfops_top_k" in compiled.as_text()) == (kind != "auto")
-    assert kind == "auto" or "all-" not in compiled.as_text()
+    is_left = kind == "auto" and " sort[" in str(jax.make_jaxpr(call)(X))
+    assert ("jax_halfops_top_k" in compiled.as_text()) != is_left
+    assert is_left or "all-" not in compiled.as_text()
     oracle.assert_same(compiled(x), oracle.expected(X, 300, largest=False))

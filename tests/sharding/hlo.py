@@ -13,6 +13,8 @@ _DTYPES = {
     "f16": "float16",
     "bf16": "bfloat16",
     "f32": "float32",
+    "f8e4m3fn": "float8_e4m3fn",
+    "s8": "int8",
     "s32": "int32",
     "u8": "uint8",
     "u32": "uint32",
