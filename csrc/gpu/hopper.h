@@ -23,6 +23,10 @@ HALFOPS_DEVICE void SyncWarpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
 }
 
+HALFOPS_DEVICE void PrefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // elect.sync: true in one lane of the warp, with no register for the lane's number.
 HALFOPS_DEVICE bool ElectLane() {
   uint32_t is_elected;

@@ -57,10 +57,12 @@ HALFOPS_DEVICE void StartCopy(void* to, const void* from) {
 }
 HALFOPS_DEVICE void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Starts to copy an aligned chunk, or to write zeros without reading `from`.
+// Starts to copy an aligned chunk, or to write zeros without reading `from`. L2 fetches the
+// 64, 128 or 256 aligned bytes around it.
+template <int kPrefetchedBytes = 128>
 HALFOPS_DEVICE void StartCopyOrZero(void* to, const void* from, bool copies) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-               "l"(from), "r"(copies ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+               "l"(from), "r"(copies ? 16 : 0), "n"(kPrefetchedBytes)
                : "memory");
 }
 // Closes a group of this thread's copies, and waits for all but the last kPending groups.

@@ -31,6 +31,7 @@ class Call {
   Call(const Integers& sizes, const ffi::RemainingArgs& operands, const ffi::RemainingRets& results)
       : Call(sizes.typed_data(), sizes.dimensions()[0], operands, results) {}
 
+  void AllowHalfBiases() { takes_half_biases_ = true; }
   void Require(bool condition) { is_valid_ = is_valid_ && condition; }
 
   void* Operand(DType dtype, Shape shape) { return Checked(TakeOperand(), dtype, shape); }
@@ -90,7 +91,9 @@ class Call {
     } else {
       x.p.weights.data = Matrices(x.p);
     }
-    x.p.epilogue.bias = static_cast<const float*>(Optional(ffi::F32, {x.p.groups.count, x.p.n}));
+    x.has_half_bias = takes_half_biases_ && ToDType(NextType()) == x.p.dtype;
+    const ffi::DataType type = x.has_half_bias ? NextType() : ffi::F32;
+    x.p.epilogue.bias = static_cast<const float*>(Optional(type, {x.p.groups.count, x.p.n}));
   }
 
   // The same for the up projection of a pair.
@@ -99,6 +102,7 @@ class Call {
     TakeWeights(numbers, second);
     Require(x.first.p.n <= ragged::kMaxSide / 2 && second.coding == x.first.coding);
     Require((second.p.epilogue.bias == nullptr) == (x.first.p.epilogue.bias == nullptr));
+    Require(second.has_half_bias == x.first.has_half_bias);
     x.second_weights = second.p.weights.data;
     x.second_scales = second.scales;
     x.second_epilogue = second.p.epilogue;
@@ -230,6 +234,7 @@ class Call {
   ragged::Groups groups_{};
   size_t taken_operands_ = 0;
   size_t taken_results_ = 0;
+  bool takes_half_biases_ = false;
   bool is_valid_ = true;
   bool is_aligned_ = true;
 };

@@ -13,8 +13,8 @@ struct Columns {
   struct Source {
     const void* values;
     quantized::Scales scales;
-    const float* bias;  // [groups, stored], or null.
-    int first;          // The stored column at which it starts.
+    const void* bias;  // [groups, stored], or null.
+    int first;         // The stored column at which it starts.
   };
 
   Source sources[2];  // Of each half.
@@ -59,9 +59,12 @@ struct Columns {
   }
 
   constexpr bool HasBias() const { return sources[0].bias != nullptr; }
-  constexpr float Bias(int group, int half, int column) const {
+  // A column past the last gets that one's bias.
+  template <typename Element>
+  HALFOPS_DEVICE const Element* Bias(int group, int half, int column) const {
     const Source x = SourceOf(half);
-    return HasBias() && column < width ? x.bias[int64_t{group} * stored + x.first + column] : 0;
+    return static_cast<const Element*>(x.bias) + int64_t{group} * stored + x.first +
+           std::min(column, width - 1);
   }
 };
 

@@ -23,6 +23,7 @@ ffi::Error FewTokens(gpu::Stream stream, ffi::BufferR2<ffi::S32> choices,
   }
   const auto m = static_cast<int>(tokens * per_token);
   Call call(nullptr, groups, operands, results);
+  call.AllowHalfBiases();  // Casting them would take as long as a small kernel.
   auto* weights = static_cast<float*>(call.Optional(ffi::F32, {tokens, per_token}));
   Gate gate = call.GateOf(arrangement, activation);
   Projections up{{call.ProblemOf(transposed ? Kind::kTransposed : Kind::kPlain, m)}};

@@ -6,6 +6,7 @@
 
 #if HALFOPS_HAS_MMA
 #include "moe/call.h"
+#include "moe/sum_rows.h"
 
 namespace halfops::moe {
 namespace {
@@ -107,6 +108,24 @@ ffi::Error WeightGradient(gpu::Stream stream, Integers sizes, ffi::RemainingArgs
                   [&](const Site& site) { return Multiply(product, site); });
 }
 
+// The gradient of a bias, in parts: out[g, parts, k]. The operands are the tokens, the optional
+// shares, and the rows or what they are gathered from.
+ffi::Error BiasGradient(gpu::Stream stream, Integers sizes, ffi::RemainingArgs operands,
+                        ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results,
+                        int32_t kernel, bool gathers) {
+  Call call(sizes, operands, results);
+  const int m = call.OperandSide(0);
+  const auto* tokens = static_cast<const int32_t*>(call.Optional(ffi::S32, {m}));
+  const auto* shares = static_cast<const float*>(call.Optional(ffi::F32, {m}));
+  Product product{call.ProblemOf(Kind::kWeightGradient, m), gathers ? tokens : nullptr};
+  Problem& p = product.p;
+  p.rows.data = call.Operand(p.dtype, {gathers ? call.OperandSide(0) : m, p.k});
+  const int parts = call.ResultSide(1);
+  p.epilogue.out = call.Result(DType::kFloat32, {p.groups.count, parts, p.k});
+  return call.Run(*scratch, kernel, stream,
+                  [&](const Site& site) { return SumRows(product, shares, parts, site); });
+}
+
 // What ragged_dot does with quantized weights. The operands are the consecutive numbers of the
 // groups that take part, the rows, the weights and the optional bias. The result has the rows'
 // dtype or float32.
@@ -150,6 +169,7 @@ HALFOPS_CUSTOM_CALL(jax_halfops_moe_activate_v1, Activate, BindGate().Attr<bool>
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_activate_backward_v1, ActivateBackward, BindGate());
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_sum_of_products_v1, SumOfProducts,
                     Bind().Attr<bool>("transposed"));
+HALFOPS_CUSTOM_CALL(jax_halfops_moe_bias_gradient_v1, BiasGradient, Bind().Attr<bool>("gathers"));
 HALFOPS_CUSTOM_CALL(jax_halfops_moe_weight_gradient_v1, WeightGradient,
                     Bind().Attr<bool>("gathers_cotangent"));
 

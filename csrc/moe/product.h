@@ -28,6 +28,8 @@ struct Product {
   // Of the weights, unless there is a second product.
   quantized::Coding coding{};
   quantized::Scales scales{};
+  // Whether the bias has the dtype of the rows after all. Only the streaming kernel takes that.
+  bool has_half_bias = false;
 
   constexpr bool IsQuantized() const { return coding.format != quantized::Format::kHalves; }
 };

@@ -70,7 +70,8 @@ inline bool RunsOnHopper(const Product& product, const Site& site) {
   if (!ragged::FitsHopper(p, site.device)) return false;
   if (p.epilogue.dtype != p.dtype && !product.IsQuantized()) return false;
   if (site.requested != ragged::Kernel::kFastest) return site.requested == ragged::Kernel::kSm90;
-  if (product.IsQuantized() && p.m <= int64_t{8} * p.groups.count) return false;
+  // Unpacking takes the time of a product with few rows, and the streaming kernel unpacks faster.
+  if (product.IsQuantized() && p.m <= int64_t{24} * p.groups.count) return false;
   return (product.gathers_cotangent ? p.k : p.n) > 64;  // Else most of its tile would be empty.
 }
 #endif

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_halfops._core.arguments import estimate
 from jax_halfops._core.dtypes import widened
-from jax_halfops._moe import steps
+from jax_halfops._moe import native, steps
+from jax_halfops._moe.fusion import fused
 from jax_halfops._moe.layout import Experts, Operands, Projection, Routing, Spec
 from jax_halfops._quantized.matrices import Matrices, Quantized
 from jax_halfops._quantized.primitive import gradients as of_quantized
-from jax_halfops._ragged.native import ALIGNED_WIDTH
 
+# Gathering slows a weight gradient by a tenth. Beside rows this wide, a copy costs less than that.
+_WIDEST_GATHERING = 4096
 _TERMS = 4  # Three halves hold a float32's digits. In float16, a tiny one needs another.
 
 
@@ -47,16 +50,22 @@ def _of_matrices(
         return of_quantized(matrices, *pair, routing.sizes, spec.precision)
     pair = (outputs, inputs) if spec.transpose else (inputs, outputs)
     gathers_rhs = gathers_outputs != spec.transpose
+    if estimate(pair[not gathers_rhs].shape[1]) >= _WIDEST_GATHERING:
+        spec = spec._replace(has_kernels=False)
     return steps.weight_gradient(spec, routing, *pair, gathers_rhs=gathers_rhs, dtype=inputs.dtype)
 
 
-def _of_b_out(spec: Spec, routing: Routing, shares: jax.Array | None, dy: jax.Array) -> jax.Array:
-    ones = jnp.ones_like(routing.tokens, dy.dtype)
-    terms, units = _as_terms(ones if shares is None else shares[:, 0], dy.dtype)
-    padded = jnp.pad(terms, [(0, 0), (0, (ALIGNED_WIDTH - units.size) * spec.has_kernels)])
-    options = {"gathers_rhs": True, "dtype": widened(dy.dtype)}
-    sums = steps.weight_gradient(spec._replace(precision="highest"), routing, padded, dy, **options)
-    return (sums[:, : units.size] * units[None, :, None]).sum(1)
+@fused(native.bias_gradient)
+def _of_bias(
+    spec: Spec, routing: Routing, x: jax.Array, shares: jax.Array | None, *, gathers: bool
+) -> jax.Array:
+    """Each expert's sum of its rows times their shares. If it `gathers`, `x` is tokens."""
+    ones = jnp.ones_like(routing.tokens, x.dtype)
+    terms, units = _as_terms(ones if shares is None else shares[:, 0], x.dtype)
+    sums = steps.sum_by_expert(
+        spec, routing, terms, steps.gather(spec, routing, x) if gathers else x
+    )
+    return (sums * units[None, :, None]).sum(1)
 
 
 def _through_b_out(choices: jax.Array, b_out: jax.Array, dy: jax.Array) -> jax.Array:
@@ -91,12 +100,12 @@ def backward(
         d_weights += _through_b_out(choices, b_out, dy)
     d_down = Projection(
         _of_matrices(spec.for_down(), routing, down.matrices, weighted, dy, gathers_outputs=True),
-        None if down.bias is None else _of_b_out(spec, routing, shares, dy),
+        None if down.bias is None else _of_bias(spec, routing, dy, shares, gathers=True),
     )
     d_up = tuple(
         Projection(
             _of_matrices(spec, routing, each.matrices, x, rows, gathers_outputs=False),
-            None if each.bias is None else steps.sum_by_expert(spec, routing, rows),
+            None if each.bias is None else _of_bias(spec, routing, rows, None, gathers=False),
         )
         for each, rows in zip(up, dz, strict=True)
     )

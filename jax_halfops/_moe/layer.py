@@ -42,7 +42,7 @@ def _few_tokens(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
 
 def _infer(spec: Spec, choices: jax.Array, given: Operands) -> tuple[jax.Array, None]:
     if not spec.is_down_opposite and native.are_few(spec, choices, given.experts):
-        return _few_tokens(spec, choices, given.for_kernels()), None
+        return _few_tokens(spec, choices, given), None
     return _forward(spec, choices, given, keeps_z=False)[0], None
 
 

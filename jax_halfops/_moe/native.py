@@ -16,6 +16,8 @@ from jax_halfops._ragged.layout import Kind
 from jax_halfops._ragged.layout import Spec as RaggedSpec
 
 _PART_COLUMNS = 128  # As in csrc/moe/gate.h.
+_STRIP_COLUMNS = 256  # As in csrc/moe/sum_rows.cu.
+_SUMMING_BLOCKS = 4096  # Enough to fill any GPU several times.
 _MOST_UNSORTED_ROWS = 1024  # As in csrc/moe/variants.h.
 _MOST_STREAMED_ROWS = 16  # For each expert. With more, the tiled kernels are faster.
 _CALLS = (
@@ -24,6 +26,7 @@ _CALLS = (
     "activate_backward",
     "sum_of_products",
     "weight_gradient",
+    "bias_gradient",
     "few_tokens",
 )
 TARGETS = tuple(f"jax_halfops_moe_{name}_v1" for name in _CALLS)
@@ -109,7 +112,10 @@ def multiply_quantized(
 
 
 def few_tokens(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
-    x, weights, (up, down) = given
+    x, weights, (up, down) = given.for_kernels()
+    own = [*given.experts.up, given.experts.down]
+    if all(each.bias is None or each.bias.dtype == x.dtype for each in own):  # They need no cast.
+        *up, down = (a._replace(bias=b.bias) for a, b in zip((*up, down), own, strict=True))
     m, (count, *_), d = choices.size, down.matrices.shape, x.shape[1]
     hidden = down.matrices.shape[2 if spec.transpose else 1]
     return _call(
@@ -195,3 +201,15 @@ def weight_gradient(
         ragged.scratch_bytes(Kind.WEIGHT_GRADIENT, routing.tokens.size, k, n),
         gathers_cotangent=gathers_rhs,
     )[0]
+
+
+def bias_gradient(
+    spec: Spec, routing: Routing, x: jax.Array, shares: jax.Array | None, *, gathers: bool
+) -> jax.Array:
+    count, width = routing.sizes.size, x.shape[1]
+    # With at least 4 parts, an expert that has most of the rows still gets a few blocks.
+    parts = np.clip(_SUMMING_BLOCKS // (count * -(-width // _STRIP_COLUMNS)), 4, 256).item()
+    operands = routing.sizes, routing.tokens, None if shares is None else shares[:, 0], x
+    sums = (count, parts, width), np.float32
+    (each,) = _call("bias_gradient", spec, operands, [sums], ragged.COUNTER_BYTES, gathers=gathers)
+    return each.sum(1)

@@ -86,10 +86,10 @@ def spread(
     return _ragged(exact, routing, ragged.Kind.PLAIN, dtype, shares, bias[:, None])
 
 
-def sum_by_expert(spec: Spec, routing: Routing, rows: jax.Array) -> jax.Array:
-    ones, exact = jnp.ones_like(rows, shape=(rows.shape[0], 1)), spec._replace(precision="highest")
-    kind = ragged.Kind.WEIGHT_GRADIENT
-    return _ragged(exact, routing, kind, widened(rows.dtype), ones, rows)[:, 0]
+def sum_by_expert(spec: Spec, routing: Routing, factors: jax.Array, rows: jax.Array) -> jax.Array:
+    """For each expert and each column of `factors`, the sum of its rows times that column."""
+    exact, kind = spec._replace(precision="highest"), ragged.Kind.WEIGHT_GRADIENT
+    return _ragged(exact, routing, kind, widened(rows.dtype), factors, rows)
 
 
 def _route(spec: Spec, choices: jax.Array, *, count: int) -> Routing:

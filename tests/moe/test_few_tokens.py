@@ -63,3 +63,10 @@ def test_sums_of_several_runs():
 def test_arrays_at_odd_addresses(host):
     with host.using(misalignment=1):
         check(Layer(5, 40, 24, 3, 2))
+
+
+def test_a_float32_bias_keeps_its_digits():
+    def add_digits(arrays, _):
+        arrays["b_out"] = arrays["b_out"].astype(np.float32) * (1 + 2**-8) + 2**-8
+
+    check(Layer(5, 24, 16, 3, 2), add_digits)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from dot.oracle import BF16, F16, F32, wide
 
-from jax_halfops._moe import api, moe
+from jax_halfops._moe import api, backward, moe
 from jax_halfops._moe.layout import Spec
 from jax_halfops._ragged.native import Kernel
 from moe import oracle
@@ -159,3 +159,10 @@ def test_router_weights_and_a_bias_keep_their_float32_digits(dtype, scale):
     of_weights, of_bias = jax.vjp(layer, weights, b_out)[1](np.ones_like(x))
     np.testing.assert_array_equal(of_weights, 8 * b_out[:, :1].repeat(300, 0))
     np.testing.assert_array_equal(of_bias, 300 * weights[:1].repeat(8, 1))
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("kernel", [Kernel.FASTEST])
+def test_wide_experts_copy_their_rows_for_the_weight_gradients(rng, transpose, monkeypatch):
+    monkeypatch.setattr(backward, "_WIDEST_GATHERING", 32)
+    check(rng, Layer(31, 264, 32, 2, 2, BF16, "halves", transpose))

@@ -273,6 +273,7 @@ ARTIFACTS = {
     "jax_halfops_moe_activate_backward_v1": _moe("interleaved", True, F16, "gelu"),
     "jax_halfops_moe_sum_of_products_v1": _moe("pair", False, F16),
     "jax_halfops_moe_weight_gradient_v1": _moe("pair", True, BF16),
+    "jax_halfops_moe_bias_gradient_v1": _moe("halves", True, F16),
     "jax_halfops_moe_few_tokens_v1": _moe("pair", True, BF16, tokens="9"),
     "jax_halfops_quantized_product_v1": _quantized(),
     "jax_halfops_move_v1": _routing(["9, 16", "27, 16", "9, 3", "9, 3"], BF16),

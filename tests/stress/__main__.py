@@ -84,8 +84,8 @@ def run(job, port, options):
         "OPENBLAS_NUM_THREADS": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    if job.tool:  # XLA's Triton products fault under racecheck while XLA tunes them.
-        environment["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false"
+    if job.tool:  # Under racecheck, XLA's autotuner can fault on a plain `jnp.einsum`.
+        environment["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     log, start = options.logs / f"{job.name}.log", time.monotonic()
     with log.open("w") as output:
         done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT)

@@ -108,13 +108,28 @@ HALFOPS_DEVICE void Mainloop(const Arguments& a, const Pass& pass, int warp,
   if (runs > 0) totals.Finish(accumulators);
 }
 
+// That which this lane finishes, in the source of its half of the warp.
+HALFOPS_DEVICE int OwnColumn(const Columns& columns, const Pass& pass) {
+  return columns.Start(pass.left, Lane() / kHalfColumns, kHalfColumns) + Lane() % kHalfColumns;
+}
+
+// It is loaded before the main loop and converted after it, which hides the latency.
+HALFOPS_DEVICE uint32_t LoadBiasBits(const Arguments& a, const Pass& pass) {
+  if (!a.columns.HasBias()) return 0;
+  const int half = Lane() / kHalfColumns;
+  const int column = OwnColumn(a.columns, pass);
+  if (a.product.has_half_bias) return *a.columns.Bias<uint16_t>(pass.group, half, column);
+  return *a.columns.Bias<uint32_t>(pass.group, half, column);
+}
+
 // The warps that shared a slab's columns take its rows in turn. A lane adds up one column.
 template <typename T>
-HALFOPS_DEVICE void Finish(const Arguments& a, const Pass& pass, int warp, const Sums& sums) {
+HALFOPS_DEVICE void Finish(const Arguments& a, const Pass& pass, int warp, uint32_t bias_bits,
+                           const Sums& sums) {
   const Columns& columns = a.columns;
-  const int half = Lane() / kHalfColumns;
-  int column = columns.Start(pass.left, half, kHalfColumns) + Lane() % kHalfColumns;
-  const float bias = columns.Bias(pass.group, half, column);
+  int column = OwnColumn(columns, pass);
+  const float bias = a.product.has_half_bias ? gpu::ToFloat(T{static_cast<uint16_t>(bias_bits)})
+                                             : gpu::FloatFromBits(bias_bits);
   bool stores = column < columns.width;
   int partner = 0;  // The distance to the lane with the up projection.
   if (a.has_gate && a.gate.HasGate()) partner = columns.are_split ? kHalfColumns : 1;
@@ -167,6 +182,7 @@ void StreamingKernel(Arguments a) {
     if (top > 0) gpu::SyncBlock();
     const Pass pass{own.group, slab * kSlabSide, (warp << a.split_shift) / kWarps,
                     shared.list.rows + top, std::min(own.rows - top, a.RowsAtOnce())};
+    const uint32_t bias_bits = LoadBiasBits(a, pass);
     Accumulators accumulators = {};
     Mainloop(a, pass, warp, shared, accumulators);
     gpu::SyncBlock();
@@ -178,7 +194,7 @@ void StreamingKernel(Arguments a) {
       shared.sums[warp][row][column] = accumulators[i / 4][i % 4];
     }
     gpu::SyncBlock();
-    Finish<T>(a, pass, warp, shared.sums);
+    Finish<T>(a, pass, warp, bias_bits, shared.sums);
   }
 }
 

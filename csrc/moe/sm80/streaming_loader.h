@@ -21,10 +21,10 @@ struct Stage {
 };
 
 // An array that is a slice of XLA's buffer may start at any byte. It is then copied at once.
-template <bool kAligned>
+template <bool kAligned, int kPrefetchedBytes = 128>
 HALFOPS_DEVICE void StartChunk(void* to, const char* from, bool exists) {
   if constexpr (kAligned) {
-    gpu::StartCopyOrZero(to, from, exists);
+    gpu::StartCopyOrZero<kPrefetchedBytes>(to, from, exists);
   } else {
 #pragma unroll 1
     for (int i = 0; i < kChunkBytes; ++i) static_cast<char*>(to)[i] = exists ? from[i] : 0;
@@ -54,9 +54,10 @@ class Loader {
 #pragma unroll
       for (int j = 0; j < kWeightCopies / kSources; ++j) {
         const uint32_t down = j * kWeightRowsAtOnce;
-        StartChunk<kAligned>(stage.weights + weights_to_.Offset(i * kHalfColumns + down),
-                             weights_[i] + (skipped + uint64_t{stride_} * down),
-                             done < weight_k_[i][j]);
+        // A short piece of a long row also fetches the next block's, in the same access to DRAM.
+        StartChunk<kAligned, kKMajor ? 128 : 256>(
+            stage.weights + weights_to_.Offset(i * kHalfColumns + down),
+            weights_[i] + (skipped + uint64_t{stride_} * down), done < weight_k_[i][j]);
       }
     }
 #pragma unroll

@@ -55,7 +55,7 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage& shared, int consu
     const auto [tile, term_steps] = ragged::sm90::TakeTile(shared, queue, stage);
     if (tile.rows == 0) break;
     const Tile own = OwnPart<kKind>(tile);
-    const Biases biases(a.columns, own, consumer, !kIsGradient);
+    if constexpr (!kIsGradient) PrefetchBiases(a.columns, own, consumer);
 
     Accumulators accumulators = {};
     constexpr int kRunSteps = ragged::kLongestWgmmaRun / kStageK;
@@ -71,7 +71,7 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage& shared, int consu
       totals[0].Finish(accumulators[0]);
       totals[1].Finish(accumulators[1]);
     }
-    biases.AddTo(accumulators);
+    if constexpr (!kIsGradient) AddBiases(a.columns, own, consumer, accumulators);
     Finish<T, kKind>(a, own, staging, accumulators);
   }
   gpu::TmaStoreWait();

@@ -113,7 +113,7 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage<T, kFormat, kKMajo
     tile.rows = gpu::Shuffle(tile.rows, 0);  // So the compiler knows that all lanes agree.
     if (tile.rows == 0) break;
     Mainloop<T, kFormat, kKMajor> mainloop(a, shared, tile, consumer, warp % kWarpgroupWarps, at);
-    const Biases biases(a.columns, tile, consumer, kKMajor);
+    if constexpr (kKMajor) PrefetchBiases(a.columns, tile, consumer);
 
     Accumulators accumulators = {};
     constexpr int kRun = ragged::kLongestWgmmaRun;
@@ -130,7 +130,7 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage<T, kFormat, kKMajo
 
     const ragged::TileEpilogue epilogue(p, p.kind, a.schedule, tile);
     if constexpr (kKMajor) {
-      biases.AddTo(accumulators);
+      AddBiases(a.columns, tile, consumer, accumulators);
       if (a.has_gate) {
         GateEpilogue<T> gate(a.gate, tile, staging, accumulators);
         WithPasses<T>(a.gate.activation,

@@ -8,33 +8,29 @@ namespace halfops::moe::sm90 {
 
 using ragged::sm90::Staging;
 
-// The biases of a thread's two columns in each accumulator. It loads them before the main loop,
-// which hides the latency.
-class Biases {
- public:
-  HALFOPS_DEVICE Biases(const Columns& columns, const Tile& tile, int consumer, bool are_wanted)
-      : exist_(are_wanted && columns.HasBias()) {
-    if (!exist_) return;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int left = columns.Start(tile.column + consumer * kConsumerColumns, i / 2, kBoxWidth);
-      values_[i] = columns.Bias(tile.group, i / 2, ragged::sm90::ColumnOfValue(left, i % 2 * 2));
-    }
-  }
+// The bias of one of a thread's four columns: two in each accumulator.
+HALFOPS_DEVICE const float* BiasOf(const Columns& columns, const Tile& tile, int consumer, int i) {
+  const int left = columns.Start(tile.column + consumer * kConsumerColumns, i / 2, kBoxWidth);
+  return columns.Bias<float>(tile.group, i / 2, ragged::sm90::ColumnOfValue(left, i % 2 * 2));
+}
 
-  HALFOPS_DEVICE void AddTo(Accumulators& accumulators) const {
-    if (!exist_) return;
-#pragma unroll
-    for (int i = 0; i < kBlockRows; ++i) {
-      const int half = i / (kBlockRows / 2);
-      accumulators[half][i % (kBlockRows / 2) / 4][i % 4] += values_[2 * half + i / 2 % 2];
-    }
-  }
+// Called before the main loop. Loaded biases would be spilled there, and so waited for.
+HALFOPS_DEVICE void PrefetchBiases(const Columns& columns, const Tile& tile, int consumer) {
+  if (columns.HasBias()) gpu::PrefetchToL1(BiasOf(columns, tile, consumer, Lane() % 4));
+}
 
- private:
-  bool exist_;
-  float values_[4] = {};
-};
+HALFOPS_DEVICE void AddBiases(const Columns& columns, const Tile& tile, int consumer,
+                              Accumulators& accumulators) {
+  if (!columns.HasBias()) return;
+  float biases[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) biases[i] = *BiasOf(columns, tile, consumer, i);
+#pragma unroll
+  for (int i = 0; i < kBlockRows; ++i) {
+    const int half = i / (kBlockRows / 2);
+    accumulators[half][i % (kBlockRows / 2) / 4][i % 4] += biases[2 * half + i / 2 % 2];
+  }
+}
 
 // Stores an accumulator that starts at the tile's column `left`. Only parts of sums are float32.
 template <typename T>

@@ -45,7 +45,8 @@ void StartCopy(void* to, const void* from, host::Site site = {}) {
   host::QueueCopy(copy);
 }
 
-inline void StartCopyOrZero(void* to, const void* from, bool copies, host::Site site = {}) {
+template <int kPrefetchedBytes = 128>
+void StartCopyOrZero(void* to, const void* from, bool copies, host::Site site = {}) {
   constexpr Chunk kZeros{};
   StartCopy<sizeof(Chunk), false>(to, copies ? from : &kZeros, site);
 }
