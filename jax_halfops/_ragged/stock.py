@@ -11,12 +11,12 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_halfops._core import arguments, propagation, sharding, storage
+from jax_halfops._core import arguments, extension, propagation, sharding, storage
 from jax_halfops._core.verdict import Left, Taken, Verdict
 from jax_halfops._quantized import native as quantized
 from jax_halfops._quantized.matrices import unscaled
 from jax_halfops._quantized.primitive import product_of_arrays
-from jax_halfops._ragged import auto_axes, orientation, stock_cost
+from jax_halfops._ragged import auto_axes, native, orientation, stock_cost
 from jax_halfops._ragged import primitive as plain
 from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec
 from jax_halfops._ragged.stock_cost import Call
@@ -141,6 +141,9 @@ def replacement(
     lhs, rhs = (jax.ShapeDtypeStruct(x.shape[len(batch) :], x.dtype) for x in operands[:2])
     if not _has_known_dtypes(lhs, rhs, spec):
         return Left(f"we have no kernel from these dtypes to {spec.dtype}")
+    target = quantized.TARGET if rhs.dtype in _NARROW else native.TARGET
+    if extension.PLATFORM and target not in extension.TARGETS:
+        return Left("this build has no such kernel")
     shapes, members = [x.shape for x in operands], math.prod(batch)
     sides = members * lhs.shape[0], members * groups, *lhs.shape, *rhs.shape
     if arguments.may_be_empty(*shapes) or max(map(arguments.estimate, sides)) > LONGEST_SIDE:

@@ -20,6 +20,8 @@ if vendor:
     layer.Layer(*vendor, None, multiprocessors=4)
 
 import jax_halfops as ho  # noqa: E402
+from jax_halfops._core import extension  # noqa: E402
+from jax_halfops._ragged import native as ragged  # noqa: E402
 
 
 def loss(x, w, bias):
@@ -41,13 +43,14 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     with jax.set_mesh(mesh):
         results.append(np.asarray(jax.jit(jax.grad(loss, 1))(rows, w, bias)).tolist())
 
-# The switch divides the rows among Auto axes, and reads how the matrices were produced.
-ho.accelerate()
-mesh = jax.sharding.Mesh(devices, ("rows",))
-types = [((65536, 256), "bfloat16"), ((64, 256, 256), "bfloat16"), ((64,), "int32")]
-types = [jax.ShapeDtypeStruct(*x, sharding=jax.NamedSharding(mesh, jax.P())) for x in types]
-switched = jax.jit(lambda x, w, sizes: jax.lax.ragged_dot(x, w.mT, sizes)).lower(*types).compile()
-assert ("jax_halfops" in switched.as_text()) == (vendor != ["rocm"])
+# The switch divides the rows among Auto axes, and guesses how the matrices are stored.
+if ragged.TARGET in extension.TARGETS:
+    ho.accelerate()
+    whole = jax.NamedSharding(jax.sharding.Mesh(devices, ("rows",)), jax.P())
+    types = [((65536, 256), "bfloat16"), ((64, 256, 256), "bfloat16"), ((64,), "int32")]
+    switched = jax.jit(lambda x, w, sizes: jax.lax.ragged_dot(x, w.mT, sizes))
+    lowered = switched.lower(*(jax.ShapeDtypeStruct(*x, sharding=whole) for x in types))
+    assert ragged.TARGET in lowered.compile().as_text()
 print(
     json.dumps({"hits": events["cache_hits"], "misses": events["cache_misses"], "results": results})
 )

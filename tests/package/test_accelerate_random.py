@@ -69,7 +69,10 @@ def check(drawn, caplog):
             continue
         caplog.clear()
         ours = program.lower(program.function)
-        if ": taken" not in caplog.text:
+        is_taken = ": taken" in caplog.text
+        # On the host layer, a product that is left loses the CPU's own rule for its dense dot.
+        is_relowered = program.name.startswith("ragged") and jax.default_backend() == "cpu"
+        if not (is_taken or is_relowered):
             assert ours.as_text() == theirs.as_text()
         elif reference := or_none(theirs.compile):
             twin = reference if exact.as_text() == theirs.as_text() else exact.compile()
@@ -77,5 +80,5 @@ def check(drawn, caplog):
             assert_same(
                 *(jax.block_until_ready(call(*program.operands)) for call in calls), program
             )
-            compared += 1
+            compared += is_taken
     assert compared >= PROGRAMS // 4
