@@ -13,6 +13,8 @@
 namespace halfops::moe::sm90 {
 namespace {
 
+constexpr int kConsumerRegisters = 216;  // With more, the producers would spill.
+
 struct Storage {
   SharedStorage pipeline;
   Relay<ragged::sm90::kStages> relay;
@@ -92,7 +94,7 @@ __cluster_dims__(kClusterBlocks, 1, 1)
     }
     Consume<T, kKind>(a, shared, warp / kWarpgroupWarps);
   } else if (IsProducer(warp)) {
-    gpu::ReleaseRegisters<kProducerRegisters>();
+    gpu::ReleaseRegisters<kProducerRegisters<kConsumerRegisters>>();
     gpu::PrefetchTensorMap(a.weights[0]);
     ragged::TileScheduler<kTiling<kKind>> scheduler(a.product.p, a.schedule, kKind);
     Produce<kKind>(a, shared, relay, scheduler);

@@ -11,6 +11,8 @@ namespace halfops::moe::sm90 {
 namespace unpacking {
 namespace {
 
+constexpr int kConsumerRegisters = 224;  // With fewer, the main loop would spill.
+
 template <Format kFormat, bool kKMajor>
 HALFOPS_DEVICE void LoadWeights(const Arguments& a, const Tile& tile, int k,
                                 const Stage<kFormat, kKMajor>& stage, gpu::Mbarrier& full) {
@@ -165,7 +167,7 @@ void UnpackingWgmmaKernel(const __grid_constant__ Arguments a) {
     ZeroUnusedRows(a.product.p, a.has_gate ? &a.gate : nullptr, a.schedule.workers);
     Consume(a, shared, warp);
   } else if (IsProducer(warp)) {
-    gpu::ReleaseRegisters<kProducerRegisters>();
+    gpu::ReleaseRegisters<kProducerRegisters<kConsumerRegisters>>();
     gpu::PrefetchTensorMap(a.weights[0]);
     Produce(a, shared);
   } else {

@@ -15,10 +15,11 @@ namespace halfops::moe::sm90 {
 inline constexpr int kThreads = kConsumerThreads + 2 * kWarpgroupThreads;
 inline constexpr int kArrivalsAtFull = 2;  // The relay's, and the one that announces TMA's bytes.
 
-// Together they are the registers that the block is launched with.
-inline constexpr int kConsumerRegisters = 216;
-inline constexpr int kProducerRegisters = 56;
+// The block is launched with 128 registers for each thread, which the warpgroups then share out.
 inline constexpr int kRelayRegisters = 24;
+template <int kConsumerRegisters>
+inline constexpr int kProducerRegisters =
+    4 * 128 - kConsumers * kConsumerRegisters - kRelayRegisters;
 
 template <int kStages>
 class Relay {
