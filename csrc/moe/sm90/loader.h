@@ -87,7 +87,8 @@ class TermGatherer {
     }
     uint32_t word = current_[0];
 #pragma unroll
-    for (int i = 1; i < kWords; ++i) word = step >= i * kWordStages ? current_[i] : word;
+    for (int i = 1; i < kWords; ++i)
+      word = static_cast<int>(step) >= i * kWordStages ? current_[i] : word;
     const int first_lane = Lane() - Chunks() + static_cast<int>(step % kWordStages) * kCopies;
     uint32_t rows[kCopies];
 #pragma unroll
