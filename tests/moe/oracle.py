@@ -6,6 +6,7 @@ import numpy as np
 from dot.oracle import F16, F32, wide
 
 import jax_halfops as ho
+from jax_halfops._core import storage
 
 ARRANGEMENTS = ["no gate", "halves", "interleaved", "pair"]
 
@@ -60,7 +61,8 @@ def arranged(arrays, arrangement, transpose=False):
         return gate if arrangement == "no gate" else (gate, up)
 
     matrices = {"w_in": joined(arrays["gate"], arrays["up"]), "w_out": arrays["w_out"]}
-    given = jax.tree.map(lambda w: w.mT if transpose else w, matrices)
+    # With a plain `.mT`, moe would see through it, and run the kernels for the other orientation.
+    given = jax.tree.map(lambda w: storage.transposed(w) if transpose else w, matrices)
     if "b_out" in arrays:
         given |= {"b_in": joined(arrays["b_gate"], arrays["b_up"]), "b_out": arrays["b_out"]}
     given |= {"x": arrays["x"], "weights": arrays.get("weights")}

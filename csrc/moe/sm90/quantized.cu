@@ -37,18 +37,19 @@ HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared) {
   const bool is_first_warp = IsFirstProducerWarp();
   ragged::TileScheduler<kTiling> scheduler(a.product.p, a.schedule, a.product.p.kind);
   Position<Shared::kStages> at;
-  for (uint32_t number = gpu::BlockIndex();;) {
+  Position<Shared::kStages> queue;
+  for (uint32_t number = gpu::BlockIndex();; queue.Advance()) {
     if (is_first_warp) {
       const Tile tile = scheduler.At(number);
       if (is_leader) {
         const bool claims = a.schedule.counter != nullptr;
         number = a.schedule.workers + (claims ? gpu::AtomicAdd(a.schedule.counter, 1) : number);
-        shared.empty[at.index].Wait(at.phase ^ 1);
-        shared.tiles[at.index] = tile;
+        shared.tile_read[queue.index].Wait(queue.phase ^ 1);
+        shared.tiles[queue.index] = tile;
       }
     }
     gpu::SyncWarpgroup(kConsumers);
-    const Tile tile = shared.tiles[at.index];
+    const Tile tile = shared.tiles[queue.index];
     gpu::SyncWarpgroup(
         kConsumers);  // For compute-sanitizer, which cannot follow cp.async's arrivals.
     if (tile.rows == 0) break;
@@ -66,6 +67,7 @@ HALFOPS_DEVICE void Produce(const Arguments& a, Shared& shared) {
     }
     number = gpu::Shuffle(number, 0);
   }
+  shared.empty[at.index].Wait(at.phase ^ 1);
   shared.relay.Stop(at.index, is_leader);
   if (is_leader) shared.full[at.index].Arrive();
 }
@@ -109,10 +111,12 @@ HALFOPS_DEVICE void Consume(const Arguments& a, SharedStorage<T, kFormat, kKMajo
   Position<SharedStorage<T, kFormat, kKMajor>::kStages> at;
   Staging staging{shared.out[consumer], consumer};
   ragged::LongSum<kBlockRows / 8> totals[2];
-  while (true) {
+  for (auto queue = at;; queue.Advance()) {
     shared.full[at.index].Wait(at.phase);
-    Tile tile = shared.tiles[at.index];
+    Tile tile = shared.tiles[queue.index];
     tile.rows = gpu::Shuffle(tile.rows, 0);  // So the compiler knows that all lanes agree.
+    shared.tile_read[queue.index].Arrive();
+    gpu::SyncLanes();
     if (tile.rows == 0) break;
     Mainloop<T, kFormat, kKMajor> mainloop(a, shared, tile, consumer, warp % kWarpgroupWarps, at);
     if constexpr (kKMajor) PrefetchBiases(a.columns, tile, consumer);
@@ -157,6 +161,7 @@ void UnpackingWgmmaKernel(const __grid_constant__ Arguments a) {
   auto& shared = gpu::AlignedSharedMemory<SharedStorage<T, kFormat, kKMajor>>();
   if (gpu::ThreadIndex() < shared.kStages) {
     shared.full[gpu::ThreadIndex()].Initialize(kArrivalsAtFull);
+    shared.tile_read[gpu::ThreadIndex()].Initialize(kConsumerThreads);
     shared.empty[gpu::ThreadIndex()].Initialize(kConsumers * kWarpgroupWarps);
   }
   shared.relay.Initialize();

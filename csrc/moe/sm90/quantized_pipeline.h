@@ -47,8 +47,9 @@ struct SharedStorage {
   gpu::Mbarrier full[kStages];
   gpu::Mbarrier empty[kStages];
   Relay<kStages> relay;
-  // The tile whose sum starts at each stage.
+  // The queue of tiles, as in the ragged kernel.
   Tile tiles[kStages];
+  gpu::Mbarrier tile_read[kStages];
 };
 
 // A position in the ring of stages, and the parity of the mbarrier phase that goes with it.
