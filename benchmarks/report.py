@@ -424,6 +424,7 @@ def _sections() -> dict[str, str]:
     return {
         "machine": _machine(results),
         **_experts(),
+        **_moe(),
         **_quantized(),
         **_sampling(),
         "summary": _table(
