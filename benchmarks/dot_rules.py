@@ -1,6 +1,5 @@
 """Times each routing rule of batched_dot on random products whose path it decides."""
 
-import argparse
 import collections
 import functools
 import itertools
@@ -12,7 +11,7 @@ import jax
 
 from benchmarks.cases.dot import DTYPES, product_case
 from benchmarks.cases.dot_shapes import Shape, shapes, vocabularies
-from benchmarks.harness import batches, record, timing
+from benchmarks.harness import batches, record, sweep, timing
 from benchmarks.report import rules_table
 from jax_halfops._dot import paths
 from jax_halfops._dot.layout import Spec, flatten
@@ -71,20 +70,8 @@ def _lowered(point: _Point) -> list[jax.stages.Lowered]:
 
 
 def main(argv: list[str] | None = None) -> str | None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.dot_rules", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--points", type=int, default=8, help="for each rule")
-    record.add_arguments(parser)
-    arguments = parser.parse_args(argv)
-    if arguments.points < 1:
-        parser.error("--points must be at least 1")
-    if jax.default_backend() != "gpu":
-        return "the rules apply only on an NVIDIA GPU"
-
-    log, drawn = (
-        record.Log(arguments.output, arguments.resume),
-        _decided(arguments.seed, arguments.points),
-    )
+    arguments, log = sweep.start(sweep.parser("dot_rules", __doc__, 8, "for each rule"), argv)
+    drawn = _decided(arguments.seed, arguments.points)
     log.plan(x.key for x in drawn)
     # Leaving a rule out reaches all threads, so only the compiling is shared among them.
     points = [(x, _lowered(x)) for x in drawn if log.needs(x.key)]

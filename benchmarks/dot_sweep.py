@@ -1,6 +1,5 @@
 """Checks and times batched_dot on random shapes, beside jnp.matmul and itself in float32."""
 
-import argparse
 import functools
 import itertools
 import re
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 
 from benchmarks.cases.dot import product_case
 from benchmarks.cases.dot_shapes import Shape, shapes
-from benchmarks.harness import batches, record, timing
+from benchmarks.harness import batches, record, sweep, timing
 from benchmarks.harness.case import Case
 from benchmarks.report import is_slower
 
@@ -76,18 +75,9 @@ def _comparison(results: list[dict[str, Any]], ours: str, other: str) -> str:
 
 
 def main(argv: list[str] | None = None) -> str | None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.dot_sweep", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--points", type=int, default=48)
+    parser = sweep.parser("dot_sweep", __doc__, 48, "in all")
     parser.add_argument("--no-xla", action="store_true", help="skip XLA, which compiles slowly")
-    record.add_arguments(parser)
-    arguments = parser.parse_args(argv)
-    if arguments.points < 1:
-        parser.error("--points must be at least 1")
-    if jax.default_backend() != "gpu":
-        return "the sweep needs an NVIDIA GPU"
-
-    log = record.Log(arguments.output, arguments.resume)
+    arguments, log = sweep.start(parser, argv)
     drawn = list(itertools.islice(shapes(arguments.seed), arguments.points))
     log.plan(x.name for x in drawn)
     print(record.environment(), "times in microseconds")

@@ -3,7 +3,6 @@
 It looks for cliffs: shapes on which `ho.ragged_dot`, or `lax.ragged_dot` after `accelerate`, loses.
 """
 
-import argparse
 import functools
 import itertools
 import math
@@ -20,7 +19,7 @@ from jax import lax
 from jax.stages import Compiled, Lowered
 
 import jax_halfops as ho
-from benchmarks.harness import record, timing
+from benchmarks.harness import record, sweep, timing
 from benchmarks.report import ragged_sweep_table
 from jax_halfops._cli.wall_time import microseconds
 
@@ -195,17 +194,8 @@ def _measure(point: Point, calls: dict[str, Compiled], given: list[jax.Array]) -
 
 
 def main(argv: list[str] | None = None) -> str | None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ragged_sweep", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--points", type=int, default=100, help="besides the named ones")
-    record.add_arguments(parser)
-    arguments = parser.parse_args(argv)
-    if arguments.points < 1:
-        parser.error("--points must be at least 1")
-    if jax.default_backend() != "gpu":
-        return "the sweep needs an NVIDIA GPU"
-
-    log = record.Log(arguments.output, arguments.resume)
+    parser = sweep.parser("ragged_sweep", __doc__, 100, "besides the named ones")
+    arguments, log = sweep.start(parser, argv)
     drawn = [*NAMED, *itertools.islice(random_points(arguments.seed), arguments.points)]
     log.plan(x.name for x in drawn)
     points = [x for x in drawn if log.needs(x.name)]

@@ -3,7 +3,6 @@
 Ours are timed also where `accelerate` would leave a call to JAX, which shows what that gives up.
 """
 
-import argparse
 import contextlib
 import functools
 import math
@@ -21,7 +20,7 @@ from jax import lax
 from jax.stages import Compiled, Lowered
 
 import jax_halfops as ho
-from benchmarks.harness import record, timing
+from benchmarks.harness import record, sweep, timing
 from benchmarks.report import switch_table
 from jax_halfops._top_k import stock
 
@@ -100,20 +99,8 @@ def _measure(point: Point, calls: dict[str, Compiled]) -> dict[str, float] | Non
 
 
 def main(argv: list[str] | None = None) -> str | None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.switch_sweep", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--points", type=int, default=126)
-    record.add_arguments(parser)
-    arguments = parser.parse_args(argv)
-    if arguments.points < 1:
-        parser.error("--points must be at least 1")
-    if jax.default_backend() != "gpu":
-        return "the sweep needs an NVIDIA GPU"
-
-    log, drawn = (
-        record.Log(arguments.output, arguments.resume),
-        _points(arguments.seed, arguments.points),
-    )
+    arguments, log = sweep.start(sweep.parser("switch_sweep", __doc__, 126, "in all"), argv)
+    drawn = _points(arguments.seed, arguments.points)
     log.plan(x.name for x in drawn)
     points = [x for x in drawn if log.needs(x.name)]
     with ThreadPoolExecutor(16) as pool, contextlib.ExitStack() as patches:
