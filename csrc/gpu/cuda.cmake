@@ -29,16 +29,7 @@ if(nvcc_version VERSION_LESS 12.8 OR nvcc_version VERSION_GREATER_EQUAL 14)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # A driver older than this compiler refuses its PTX, so that serves only cards that are newer.
-  # Device code also runs on later cards of its generation, but not on Jetson's.
-  set(CMAKE_CUDA_ARCHITECTURES 80 87-real 89-real 90-real)
-  # We refuse CUDA 12's code on later cards; see docs/vendor_faults.md.
-  if(nvcc_version VERSION_GREATER_EQUAL 13)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 110-real 120-real)
-  endif()
-  if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-    list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES 87-real 110-real)
-  endif()
+  include("${CMAKE_CURRENT_LIST_DIR}/architectures.cmake")
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

@@ -25,8 +25,8 @@ constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 constexpr auto kGenerationAttribute = cudaDevAttrComputeCapabilityMajor;
 constexpr auto kNoDeviceCode = cudaErrorNoKernelImageForDevice;
 constexpr const char* kGetDeviceCode =
-    "; on compute capability 8.0 or later, reinstall without narrowing CMAKE_CUDA_ARCHITECTURES or "
-    "CUDAARCHS; older GPUs can only use implementation='xla'";
+    "; on compute capability 8.0 or later, reinstall on this machine, and leave "
+    "CMAKE_CUDA_ARCHITECTURES and CUDAARCHS unset; older GPUs can only use implementation='xla'";
 constexpr const char* kGetDriver =
     CUDART_VERSION < 13000
         ? "; install an NVIDIA driver for CUDA 12, version 525 or later"
