@@ -14,7 +14,11 @@ from benchmarks.harness import record
 from benchmarks.harness.record import Result
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks" / "sweeps.md"]
+PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])]
+
+GROUPED_MM = "PyTorch's `torch._grouped_mm`"
+BEST_TOP_K = "`lax.top_k` in its fastest mode"
+STOCK_SAMPLER = "`jax.random.categorical`, after a sort for top-k or top-p"
 
 
 def load(name: str) -> list[Result]:
@@ -41,11 +45,24 @@ def speedup_over_best(result: Result) -> float:
 
 
 def headline(op: str) -> list[Result]:
-    return [x for x in load("kernels") if (x["op"], x["suite"]) == (op, "bars")]
+    return _suite("kernels", op, "bars")
 
 
 def is_slower(us: float, other_us: float) -> bool:
     return us > max(1.05 * other_us, other_us + 0.5)
+
+
+def _suite(file: str, op: str, suite: str) -> list[Result]:
+    return [x for x in load(file) if (x["op"], x["suite"]) == (op, suite)]
+
+
+def _case(file: str, name: str) -> Result:
+    (result,) = (x for x in load(file) if x["case"] == name)
+    return result
+
+
+def _over(peer: str) -> Callable[[Result], float]:
+    return lambda result: result["us"][peer] / ours(result)
 
 
 def _us(time: float | None) -> str:
@@ -56,8 +73,9 @@ def _times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
 
 
-def _table(*columns: str, rows: Iterable[Iterable[Any]]) -> str:
-    lines = [columns, ["---", *["---:"] * (len(columns) - 1)], *rows]
+def _table(*columns: str, rows: Iterable[Iterable[Any]], labels: int = 1) -> str:
+    """The first `labels` columns are aligned left, and the rest right."""
+    lines = [columns, ["---"] * labels + ["---:"] * (len(columns) - labels), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
@@ -228,7 +246,7 @@ def gemma_table(results: list[Result]) -> str:
         yield f"{scratch['switch'] / 1e6:,.0f} against {scratch['jax'] / 1e6:,.0f}"
 
     device, jax, gemma = (_stamped(results, x) for x in ("device", "jax", "gemma"))
-    columns = "Case", "JAX, us", "With the switch, us", "Speed-up", "Scratch, MB"
+    columns = "Case", "JAX, us", "With `accelerate`, us", "Speed-up", "Scratch, MB"
     machine = f"Measured on an {device}, with JAX {jax} and gemma {gemma}."
     return f"{_table(*columns, rows=map(row, results))}\n\n{machine}"
 
@@ -272,15 +290,17 @@ def _dense_accuracy() -> str:
     return _table(*columns, "Wrongly not finite", "At -inf, inf", rows=rows)
 
 
-def _programs(results: Iterable[Result]) -> str:
+def _programs(results: list[Result]) -> str:
     def row(x: Result) -> Iterator[str]:
         us, peaks = x["us"], x.get("peak_bytes", {})
         fastest = (f" ({name})" for name, t in x.get("stock_us", {}).items() if t == us["jax"])
         yield from (x["case"], _us(us["ours"]), _us(us["jax"]) + next(fastest, ""))
         yield _times(us["jax"] / us["ours"])
-        yield " against ".join(f"{x / 1e9:.1f}" for x in peaks.values())
+        if peaks:
+            yield " against ".join(f"{x / 1e9:.1f}" for x in peaks.values())
 
-    columns = "Program", "With jax_halfops, us", "Stock JAX, us", "Speed-up", "Peak GB"
+    columns = ["Program", "With jax_halfops, us", "Stock JAX, us", "Speed-up"]
+    columns += ["Peak GB, ours against JAX's"] * any("peak_bytes" in x for x in results)
     return _table(*columns, rows=map(row, results))
 
 
@@ -368,9 +388,10 @@ def quantized_times(results: list[Result]) -> str:
     parts = [
         _machine(results),
         _table(*columns, rows=map(row, plain)),
-        "Each figure below is a time over that of the case that it varies:",
+        "Each figure below is a variation's time divided by that of the plain case:",
         _variations(compared),
-        "int4 `qwen` at each count of tokens. A step is a ratio over the one above it:",
+        "The int4 `qwen` layer at each number of tokens. A step is a row's ratio divided by the\n"
+        "ratio of the row above, so a jump in time shows as a large step:",
         _token_counts(results),
     ]
     return "\n\n".join(parts)
@@ -411,25 +432,55 @@ def _sampling() -> dict[str, str]:
     }
 
 
+def _summary() -> str:
+    comparisons = [
+        ("moe", "The same layer on our three ops", _suite("moe", "moe", "moe"), _over("three ops")),
+        ("ragged_dot", GROUPED_MM, _suite("experts", "ragged", "experts"), _over("torch")),
+        ("top_k", "`lax.top_k`", headline("top_k"), speedup),
+        ("top_k", BEST_TOP_K, headline("top_k"), speedup_over_best),
+        ("sample", STOCK_SAMPLER, _suite("sample", "sample", "sample"), speedup),
+        ("fast_gelu", "`jax.nn.gelu`", headline("gelu"), speedup),
+        ("batched_dot", "`jnp.matmul`", headline("dot"), speedup),
+        ("dense", "`jax.nn.gelu(x @ w + bias)`", headline("dense"), speedup),
+    ]
+    rows = ([f"`{op}`", baseline, *_spread(*rest)] for op, baseline, *rest in comparisons)
+    return _table("Op", "Baseline", "Cases", "Least", "Geometric mean", "Most", rows=rows, labels=2)
+
+
+def _headlines() -> str:
+    step = _case("wall_clock", "train 64 experts on 8 x 512 tokens, accelerate")
+    draw = _case("sample", "sample bfloat16 p 64x128256")
+
+    def span(op: str, baseline: str, *comparison: Any) -> list[str]:
+        cases, least, _, most = _spread(*comparison)
+        return [f"`{op}`, in {cases} cases", baseline, f"{least} to {most}"]
+
+    rows = [
+        [
+            "A training step of a model with 64 experts, with `accelerate()` alone",
+            f"The same code on JAX {_stamped([step], 'jax')}",
+            _times(step["us"]["jax"] / step["us"]["ours"]),
+        ],
+        span("ragged_dot", GROUPED_MM, _suite("experts", "ragged", "experts"), _over("torch")),
+        span("top_k", BEST_TOP_K, headline("top_k"), speedup_over_best),
+        ["`sample` with top-p, on 64 rows of 128,256 logits", STOCK_SAMPLER, _times(speedup(draw))],
+    ]
+    return _table("On an H100", "Baseline", "Speed-up", rows=rows, labels=2)
+
+
 @functools.cache
 def _sections() -> dict[str, str]:
     results, sweeps = load("kernels"), load("sweeps")
     programs = load("wall_clock")
     has_gemma = (record.RESULTS / "gemma_layer.json").exists()
-    jax = f"JAX {_stamped(results, 'jax')}"
-    summary = [[f"`{name}`", *_spread(headline(op))] for op, name in OPS.items()]
-    summary.insert(
-        1, ["`top_k`, over JAX's best mode", *_spread(headline("top_k"), speedup_over_best)]
-    )
     return {
         "machine": _machine(results),
         **_experts(),
         **_moe(),
         **_quantized(),
         **_sampling(),
-        "summary": _table(
-            f"Speed-up over {jax}", "Cases", "Least", "Geometric mean", "Most", rows=summary
-        ),
+        "headlines": _headlines(),
+        "summary": _summary(),
         **{op: _cases(headline(op)) for op in OPS},
         "sweeps": _sweeps(sweeps),
         "sweep_losses": _losses(sweeps),
@@ -446,8 +497,8 @@ def _sections() -> dict[str, str]:
             [x for x in load("ragged_sweep") if x["is_named"] or is_cliff(x)]
         ),
         "gemma_layer": gemma_table(load("gemma_layer") if has_gemma else []),
-        "programs": _programs(programs),
-        "models": _programs(x for x in programs if "peak_bytes" in x),
+        "programs": _programs([x for x in programs if "peak_bytes" not in x]),
+        "models": _programs([x for x in programs if "peak_bytes" in x]),
         "random_products": _random_products(load("dot_sweep")),
         "random_losses": _random_losses(load("dot_sweep")),
         "rules": rules_table(load("dot_rules")),
