@@ -222,9 +222,9 @@ def test_master_weights_are_cast_once_outside_scan(normal):
     assert [{v.aval.dtype for v in x.invars if v.aval.ndim == 4} for x in scans] == [{BF16}] * 2
 
 
-def on_a_mesh(name, mesh, specs):
+def on_a_mesh(page, name, mesh, specs):
     """A recipe of `shard_map` behind a router, which is its second operand."""
-    layer = from_recipes(name, mesh=mesh, specs=specs)
+    layer = documents.function(page, name, mesh=mesh, specs=specs)
     route = documents.function("experts.md", "route")
 
     def recipe(x, router, *rest):
@@ -235,7 +235,7 @@ def on_a_mesh(name, mesh, specs):
 
 def test_the_layer_of_experts_on_many_devices(normal):
     mesh, operands = cpu_mesh(e=8), layer_operands(normal, 256, 32, 16)
-    recipe = on_a_mesh("parallel_layer", mesh, jax.P("e"))
+    recipe = on_a_mesh("recipes.md", "parallel_layer", mesh, jax.P("e"))
     with jax.set_mesh(mesh):
         operands_on_mesh = jax.device_put(operands, jax.P())
         actual = both_passes(recipe, operands_on_mesh)
@@ -246,7 +246,7 @@ def test_the_layer_of_experts_on_many_devices(normal):
 def test_the_hidden_width_on_many_devices(normal):
     mesh, whole = cpu_mesh(e=8), jax.P()
     specs = whole, whole, whole, jax.P(None, None, "e"), jax.P(None, "e"), whole
-    recipe = on_a_mesh("narrow_layer", mesh, specs)
+    recipe = on_a_mesh("experts.md", "narrow_layer", mesh, specs)
     x, router, w_in, w_out = layer_operands(normal, 256, 32, 16)
     operands = x, router, tuple(np.split(w_in, 2, -1)), w_out, normal(64, 32).astype(F32)
 
