@@ -1,4 +1,4 @@
-"""The README's chart: a dot for each headline case, at its speed-up over stock JAX."""
+"""The manual's chart: a dot for each headline case, at its speed-up over stock JAX."""
 
 from pathlib import Path
 
