@@ -64,6 +64,7 @@ def _differentiable(spec: Spec, choices: jax.Array, given: Operands) -> jax.Arra
     """The layer for JAX to differentiate. It cannot linearise a nested `shard_map`."""
     is_whole = spec.activation.holds_explicit or jax.typeof(given.x).manual_axis_type.varying
     axes = () if is_whole else auto_axes.dividing(choices, given)
+    given = given.with_wide_biases() if axes else given
     return _divided(lambda *x: (unfused(*x), None), axes, spec, choices, given)[0]
 
 
@@ -113,7 +114,9 @@ def _backward(
     axes = auto_axes.dividing(choices, given)
     tokens = jax.tree.map(functools.partial(auto_axes.flat, axes), (choices, *given[:2], dy))
     own = tokens, kept if axes == spec.auto_axes else None
-    of_tokens, of_experts = auto_axes.run(axes, on_shard, own, given.experts)
+    shared = (given.with_wide_biases() if axes else given).experts
+    of_tokens, sums = auto_axes.run(axes, on_shard, own, shared)
+    of_experts = jax.tree.map(lambda total, x: total.astype(x.dtype), sums, given.experts)
     dx, d_weights = jax.tree.map(functools.partial(auto_axes.like, axes), of_tokens, given[:2])
     return Operands(dx, d_weights, of_experts)
 

@@ -9,7 +9,7 @@ With g experts, tokens of width d and a hidden width h, the columns of `w_in` ar
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -71,13 +71,25 @@ class Operands(NamedTuple):
         """With plain matrices in the dtype of `x`, and biases in that of the sums."""
 
         def cast(each: Projection) -> Projection:
-            bias = None if each.bias is None else each.bias.astype(widened(self.x.dtype))
             if isinstance(each.matrices, Quantized):
-                return Projection(each.matrices, bias)
-            return Projection(each.matrices.astype(self.x.dtype), bias)
+                return each
+            return each._replace(matrices=each.matrices.astype(self.x.dtype))
 
+        return self.with_wide_biases()._changed(cast)
+
+    def with_wide_biases(self) -> Self:
+        """In the dtype of the sums. Devices that divide the tokens then add the parts of a bias's
+        gradient before it is rounded."""
+
+        def cast(each: Projection) -> Projection:
+            bias = None if each.bias is None else each.bias.astype(widened(self.x.dtype))
+            return each._replace(bias=bias)
+
+        return self._changed(cast)
+
+    def _changed(self, change: Callable[[Projection], Projection]) -> Self:
         up, down = self.experts
-        return self._replace(experts=Experts(tuple(map(cast, up)), cast(down)))
+        return self._replace(experts=Experts(tuple(map(change, up)), change(down)))
 
 
 class Routing(NamedTuple):

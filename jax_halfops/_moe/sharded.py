@@ -52,6 +52,7 @@ def across_devices(
     """`w_out` decides how the experts and the hidden width are divided, and `x` the tokens."""
     if not sharding.is_sharded(*map(jax.typeof, jax.tree.leaves((choices, given)))):
         return layer(spec, choices, given)
+    given = given.with_wide_biases() if has_tangents else given
     x, weights, experts = given
     leaves, tree = jax.tree.flatten((choices, given))
     mesh = mesh_of(*map(jax.typeof, leaves))
