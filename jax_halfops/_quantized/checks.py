@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 
 from jax_halfops._core.arguments import describe
 from jax_halfops._quantized import blocks, formats
 from jax_halfops._quantized.blocks import Blocking
-from jax_halfops._quantized.formats import PACKED_RUN, Format
+from jax_halfops._quantized.formats import LARGEST_ZERO, PACKED_RUN, Format
 
 _VALUE_CURES: dict[Format, str] = {
     "mxfp4": "view packed words as one of them, or call ho.quantize on plain weights",
@@ -46,7 +48,27 @@ def dtypes(who: str, format: Format, values: Any, scales: Any, zeros: Any) -> No
     if zeros is not None and format != "int4":
         raise ValueError(f"{who}: only int4 has zeros, but the format is {format}; leave them out")
     if zeros is not None and not jnp.issubdtype(zeros.dtype, jnp.integer):
-        raise TypeError(f"{who}: zeros must be integers, got {describe(zeros)}; cast them to uint8")
+        raise TypeError(
+            f"{who}: zeros must be integers, got {describe(zeros)}; cast them to int8 if they are "
+            "whole numbers, and else use ho.quantize on the plain weights"
+        )
+
+
+def zero_points(who: str, zeros: Any) -> None:
+    """Only where their values are at hand."""
+    is_concrete = isinstance(zeros, jax.Array) and not isinstance(zeros, jax.core.Tracer)
+    if not (isinstance(zeros, np.ndarray) or (is_concrete and zeros.is_fully_addressable)):
+        return
+    if jnp.iinfo(zeros.dtype).max <= LARGEST_ZERO or not zeros.size:
+        return
+    on_host = jax.device_get(zeros)
+    least, most = int(on_host.min()), int(on_host.max())
+    if max(-least, most) > LARGEST_ZERO:
+        raise ValueError(
+            f"{who}: zeros must lie from {-LARGEST_ZERO} to {LARGEST_ZERO}, but {describe(zeros)} "
+            f"holds {least} to {most}; unpack them to one for each scale, and add 8 to signed ones "
+            "before you cast them, since the codes are 0 to 15"
+        )
 
 
 def shapes(who: str, format: Format, values: Any, scales: Any, zeros: Any) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ VALUE_DTYPES: dict[Format, tuple[np.dtype, ...]] = {
 EXPONENT_DTYPES = jnp.dtype(jnp.uint8), jnp.dtype(jnp.float8_e8m0fnu)  # Of MXFP4's scales.
 PACKED_RUN = 32  # Packed inputs come in runs of 16 bytes. Such a run is also MXFP4's block.
 DEFAULT_ZERO = 8
+LARGEST_ZERO = 128  # Either way. The kernels add 128 to it in bfloat16, which would round a larger.
 NAN_EXPONENT = 255
 
 

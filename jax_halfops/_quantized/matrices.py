@@ -54,7 +54,7 @@ class Quantized:
         whole side or a power of two, and the last may be short. They are floats, except that
         "mxfp4" has an exponent byte for each 32 inputs.
       format: "mxfp4", "int4", "fp8" or "int8".
-      zeros: for "int4", integers shaped like `scales`; by default 8. A weight is
+      zeros: for "int4", integers from -128 to 128, shaped like `scales`; by default 8. A weight is
         `(code - zero) * scale`.
 
     >>> q = ho.Quantized(jnp.int8([[1, 2], [3, 4]]), jnp.array([[0.5], [10.0]]), "int8")
@@ -75,6 +75,7 @@ class Quantized:
         arrays = _held("values", values), _held("scales", scales), zeros
         checks.dtypes(_OP, format, *arrays)
         sides = checks.blockings(_OP, format, checks.shapes(_OP, format, *arrays), arrays[1])
+        checks.zero_points(_OP, zeros)
         self.__dict__.update(zip(ARRAYS, arrays, strict=True), _encoding=Encoding(format, *sides))
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -77,7 +77,7 @@ def test_it_holds_the_arrays_that_it_is_given():
         ((words(8, 16), ones(8, 1), "mxfp4"), TypeError, "uint8 or float8_e8m0fnu"),
         ((words(8, 16), words(8, 1), "int4"), TypeError, "scales must be floats"),
         ((words(8, 16), words(8, 1), "mxfp4", words(8, 1)), ValueError, "only int4 has zeros"),
-        ((words(8, 16), ones(8, 1), "int4", ones(8, 1)), TypeError, "zeros must be integers"),
+        ((words(8, 16), ones(8, 1), "int4", ones(8, 1)), TypeError, "if they are whole"),
         ((words(8, 16), ones(8, 1), "int4", words(1, 1)), ValueError, "unpack the zeros"),
         ((words(2, 8, 32), ones(2, 8), "int4"), ValueError, r"scales\[\.\.\., None\]"),
         ((words(2, 8, 32), ones(1, 8, 1), "int4"), ValueError, "leading sizes"),
@@ -91,6 +91,27 @@ def test_it_holds_the_arrays_that_it_is_given():
 def test_arrays_that_are_no_matrices_are_refused(arguments, error, words):
     with pytest.raises(error, match=f"Quantized: .*{words}"):
         ho.Quantized(*arguments)
+
+
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put], ids=["host", "device"])
+@pytest.mark.parametrize(
+    ("zero", "dtype"), [(129, "uint8"), (-129, "int16"), (-(2**31), "int32"), (2**32 - 1, "uint32")]
+)
+def test_zero_points_that_the_kernels_would_round_are_refused(zero, dtype, place):
+    zeros = place(np.array([[8], [zero]], dtype))
+    with pytest.raises(ValueError, match=f"Quantized: zeros must lie from -128 to 128.*{zero}"):
+        ho.Quantized(words(2, 16), ones(2, 1), "int4", zeros)
+
+
+def test_zero_points_may_be_traced_or_abstract_or_closed_over():
+    def weights(zeros):
+        return ho.Quantized(words(2, 16), ones(2, 1), "int4", zeros).dequantize()[:, 0]
+
+    zeros = jnp.int32([[-128], [128]])
+    assert jax.jit(weights)(zeros).tolist() == [129, -127]
+    assert jax.jit(lambda: weights(zeros))().tolist() == [129, -127]
+    abstract = jax.ShapeDtypeStruct(zeros.shape, zeros.dtype)
+    assert ho.Quantized(words(2, 16), ones(2, 1), "int4", abstract).zeros is abstract
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,17 @@ def test_int4_codes_are_unsigned_less_their_zero(implementation):
     assert dot(padded([1]), q, implementation).tolist() == [-1.5] * 8
 
 
+@on_each
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("zero", "held_as"), [(128, "uint8"), (-128, "int8"), (127, "int8"), (-128, "int16")]
+)
+def test_the_farthest_zero_points_are_exact(zero, held_as, dtype, implementation):
+    q = eight_rows(AWQ._replace(zeros=held_as), padded([1, 15]), [1], [zero])
+    weights = [dot(row, q, implementation, dtype)[0] for row in np.eye(3, 64)]
+    assert weights == [1 - zero, 15 - zero, -zero]
+
+
 @pytest.mark.parametrize("shape", [(0, 2, 8, 32), (4, 0, 8, 32), (4, 2, 0, 32), (4, 2, 8, 0)])
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_an_empty_product_is_zero(shape, format):
