@@ -1,7 +1,8 @@
 """The activations of an expert layer. A gated one is `on_gate(gate) * on_up(up)`."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -67,14 +68,29 @@ _NAMED = {
 }
 
 
+def _of_one_array(function: Any) -> Function:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return function
+    try:
+        signature.bind(None)
+    except TypeError:
+        raise TypeError(
+            f"moe: the activation must take one array, but it takes {signature}; pass f for "
+            "f(gate) * up, or a pair (f, g) for f(gate) * g(up)"
+        ) from None
+    return function
+
+
 def resolve(value: Any) -> Activation:
     if isinstance(value, str) and value in _NAMED:
         return _NAMED[value]
     if callable(value):
         named = (x for x in _NAMED.values() if x.on_gate is value)
-        return next(named, None) or Activation(cast(Function, value))
+        return next(named, None) or Activation(_of_one_array(value))
     if isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value)):
-        return Activation(*value)
+        return Activation(_of_one_array(value[0]), _of_one_array(value[1]))
     raise ValueError(
         f"moe: activation must be {', '.join(map(repr, _NAMED))}, an elementwise function, or a "
         f"pair of them for the gate and the up projection, got {value!r}"

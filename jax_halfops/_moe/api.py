@@ -174,9 +174,10 @@ def _arrangement(
     got = f"w_in is {described} and w_out is {describe(experts.down.matrices)}"
     if outputs != d or any(inputs != d for _, inputs, _ in ups):
         order = "[g,outputs,inputs]" if transpose else "[g,inputs,outputs]"
+        cure = "quantize w.mT" if experts.are_quantized else f"pass transpose={not transpose}"
         raise ValueError(
             f"{_OP}: {got}, which as {order} do not take and give tokens of width {d}; if they are "
-            f"stored the other way round, pass transpose={not transpose}"
+            f"stored the other way round, {cure}"
         )
     width = ups[0][2]
     fits = width == hidden or (width == 2 * hidden and not is_pair)

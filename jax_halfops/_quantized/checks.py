@@ -13,13 +13,6 @@ from jax_halfops._quantized import blocks, formats
 from jax_halfops._quantized.blocks import Blocking
 from jax_halfops._quantized.formats import LARGEST_ZERO, PACKED_RUN, Format
 
-_VALUE_CURES: dict[Format, str] = {
-    "mxfp4": "view packed words as one of them, or call ho.quantize on plain weights",
-    "int4": "pack the codes with the lowest nibble first, or call ho.quantize on plain weights",
-    "fp8": "use .view(jnp.float8_e4m3fn) on raw bytes, or call ho.quantize on plain weights",
-    "int8": "use .view('int8') on raw bytes, or call ho.quantize on plain weights",
-}
-
 
 def shape(format: Format, values: Any, rank: int) -> tuple[Any, ...]:
     """That of the matrices."""
@@ -27,12 +20,25 @@ def shape(format: Format, values: Any, rank: int) -> tuple[Any, ...]:
     return *values.shape[: rank - 1], words * formats.per_word(format, values.dtype)
 
 
+def _cure(format: Format, dtype: np.dtype) -> str:
+    """Only integers may be raw bytes. A view would give another float type's bits new values."""
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return "call ho.quantize on the plain weights"
+    if formats.is_packed(format):
+        return (
+            "use .view('uint8') on packed words, and pack single codes with the lowest nibble first"
+        )
+    if format == "fp8":
+        return "use .view(jnp.float8_e4m3fn) on raw bytes"
+    return "use .view('int8') on raw bytes, and subtract the zero point of unsigned codes"
+
+
 def dtypes(who: str, format: Format, values: Any, scales: Any, zeros: Any) -> None:
     """`who` opens the message, here and below."""
     if values.dtype not in (allowed := formats.VALUE_DTYPES[format]):
         raise TypeError(
             f"{who}: {format} values must be {' or '.join(map(str, allowed))}, got "
-            f"{describe(values)}; {_VALUE_CURES[format]}"
+            f"{describe(values)}; {_cure(format, values.dtype)}"
         )
     if format == "mxfp4" and scales.dtype not in formats.EXPONENT_DTYPES:
         raise TypeError(

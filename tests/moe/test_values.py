@@ -184,6 +184,8 @@ PAIR = (ones(3, 16, 8),) * 2
         ({"w_in": PAIR[0], "activation": (abs, abs)}, ValueError, "needs a gate"),
         ({"activation": "swiglu"}, ValueError, "activation must be 'silu'"),
         ({"activation": jax.nn.glu}, ValueError, "must be elementwise"),
+        ({"activation": lambda gate, up: gate * up}, TypeError, r"one array.*a pair \(f, g\)"),
+        ({"activation": (abs, jax.lax.mul)}, TypeError, "must take one array"),
         ({"experts": VALID["weights"], "weights": VALID["experts"]}, TypeError, "before their"),
         ({"experts": VALID["experts"][:, 0]}, ValueError, r"experts\[..., None\]"),
         ({"weights": ones(5, 3)}, ValueError, "one weight for each choice"),

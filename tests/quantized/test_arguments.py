@@ -74,6 +74,9 @@ def test_it_holds_the_arrays_that_it_is_given():
         ((words(8, 16), ones(8, 1), "fp8"), TypeError, r"\.view\(jnp.float8_e4m3fn\)"),
         ((ones(8, 16), ones(8, 1), "int8"), TypeError, "must be int8, .* ho.quantize"),
         ((ones(8, 32, dtype=np.int8), ones(8, 1), "int4"), TypeError, "uint8 or int32.*pack"),
+        ((ones(8, 4, dtype=np.uint32), ones(8, 1), "int4"), TypeError, r"\.view\('uint8'\)"),
+        ((ones(8, 8, dtype=jnp.float8_e4m3fnuz), ones(8, 1), "fp8"), TypeError, "; call ho.quant"),
+        ((words(8, 16), ones(8, 1), "int8"), TypeError, "subtract the zero point"),
         ((words(8, 16), ones(8, 1), "mxfp4"), TypeError, "uint8 or float8_e8m0fnu"),
         ((words(8, 16), words(8, 1), "int4"), TypeError, "scales must be floats"),
         ((words(8, 16), words(8, 1), "mxfp4", words(8, 1)), ValueError, "only int4 has zeros"),
@@ -165,7 +168,7 @@ def test_ragged_dot_refuses(changes, error, words):
     ("changes", "error", "words"),
     [
         ({"transpose": False}, ValueError, r"pass transpose=True.*quantize w\.mT"),
-        ({"w_out": FP8_704}, ValueError, r"w_out is fp8\[2,192,704\]"),
+        ({"w_out": FP8_704}, ValueError, r"w_out is fp8\[2,192,704\].*round, quantize w\.mT"),
         ({"w_in": FP8_704.values}, TypeError, "as ho.Quantized"),
         ({"x": ones(2, 704), "implementation": "native"}, TypeError, "float16 or bfloat16"),
     ],
