@@ -34,10 +34,15 @@ class Encoding(NamedTuple):
         return matrices
 
 
-def _held(name: str, value: Any) -> Any:
+def _held(who: str, values: Any, scales: Any, zeros: Any) -> tuple[Any, Any, Any]:
     """NumPy's arrays stay on the host, from where they can go straight to their shards."""
-    is_kept = isinstance(value, np.ndarray | jax.ShapeDtypeStruct)
-    return value if is_kept else arguments.array(_OP, name, value)
+
+    def each(name: str, value: Any) -> Any:
+        is_kept = isinstance(value, np.ndarray | jax.ShapeDtypeStruct)
+        return value if is_kept else arguments.array(who, name, value)
+
+    zeros = None if zeros is None else each("zeros", zeros)
+    return each("values", values), each("scales", scales), zeros
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -71,11 +76,10 @@ class Quantized:
         self, values: ArrayLike, scales: ArrayLike, format: Format, zeros: ArrayLike | None = None
     ) -> None:
         format = formats.named(_OP, format)
-        zeros = None if zeros is None else _held("zeros", zeros)
-        arrays = _held("values", values), _held("scales", scales), zeros
+        arrays = _held(_OP, values, scales, zeros)
         checks.dtypes(_OP, format, *arrays)
         sides = checks.blockings(_OP, format, checks.shapes(_OP, format, *arrays), arrays[1])
-        checks.zero_points(_OP, zeros)
+        checks.zero_points(_OP, arrays[2])
         self.__dict__.update(zip(ARRAYS, arrays, strict=True), _encoding=Encoding(format, *sides))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -146,16 +150,26 @@ def describe(x: Any) -> str:
 
 def checked(who: str, given: Quantized) -> Quantized:
     """With JAX arrays, which a transformation may have changed since the constructor saw them."""
-    (values, scales, zeros), encoding = given.tree_flatten()
+    leaves, encoding = given.tree_flatten()
+    values, scales, zeros = _held(who, *leaves)
     checks.dtypes(who, given.format, values, scales, zeros)
     shape = checks.shapes(who, given.format, values, scales, zeros)
     checks.unchanged(who, encoding[1:], shape, scales)
-    return jax.tree.map(functools.partial(arguments.array, who, "each array"), given)
+    held = encoding.holding(values, scales, zeros)
+    return jax.tree.map(functools.partial(arguments.array, who, "each array"), held)
+
+
+def _unwrapped(value: Any) -> Any:
+    """A Flax variable stands for the array that it holds, and so for a `Quantized` too."""
+    if isinstance(value, jax.Array) or not hasattr(value, "__jax_array__"):
+        return value
+    leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Quantized))
+    return leaves[0] if len(leaves) == 1 and isinstance(leaves[0], Quantized) else value
 
 
 def operand(op: str, name: str, value: Any, flag: str, is_transposed: bool) -> Matrices:
     """An op's matrices of either kind. `flag` names its argument for `[g, outputs, inputs]`."""
-    if not isinstance(value, Quantized):
+    if not isinstance(value := _unwrapped(value), Quantized):
         return arguments.array(op, name, value)
     matrices = checked(f"{op}: {name}", value)
     if not is_transposed:

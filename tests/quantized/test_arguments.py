@@ -123,8 +123,9 @@ def test_zero_points_may_be_traced_or_abstract_or_closed_over():
         (lambda x: x[..., : x.shape[-1] // 2], ValueError, "352 inputs and their 3 scales"),
         (lambda x: np.concatenate([x, x], 1), ValueError, "384 outputs .* as a pair"),
         (lambda x: x.astype(BF16), TypeError, "fp8 values must be float8_e4m3fn"),
+        (lambda x: x if x.dtype == FP8 else None, TypeError, "scales must be a numeric array"),
     ],
-    ids=["cut", "joined", "cast"],
+    ids=["cut", "joined", "cast", "filtered"],
 )
 def test_arrays_that_no_longer_match_are_refused(change, error, words):
     q, x = jax.tree.map(change, FP8_704), ones(2, 704, dtype=BF16)

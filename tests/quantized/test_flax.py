@@ -61,3 +61,18 @@ def test_flax_modules_hold_them():
         jax.jit(Old().apply)(variables, arrays["x"]),
     ):
         np.testing.assert_array_equal(wide(y), exact["y"])
+
+
+@pytest.mark.parametrize("wraps_each_array", [False, True])
+def test_a_flax_variable_stands_for_what_it_holds(wraps_each_array):
+    from flax import nnx
+
+    q = whole_numbers.matrices(np.random.default_rng(0), AWQ, (1, 8, 32))
+    placed = jax.device_put(q)
+    rhs = jax.tree.map(nnx.Variable, placed) if wraps_each_array else nnx.Variable(placed)
+
+    def transposed(rhs):
+        return ho.ragged_dot(np.eye(32, dtype=BF16), rhs, np.int32([32]), transpose_rhs=True)
+
+    for y in transposed(rhs), jax.jit(transposed)(rhs):
+        np.testing.assert_array_equal(wide(y), oracle.weights(AWQ, q)[0].T)
