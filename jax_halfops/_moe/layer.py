@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_halfops._core.sharding import Axes
-from jax_halfops._moe import auto_axes, fusion, native, steps
+from jax_halfops._moe import auto_axes, fusion, native, residuals, steps
 from jax_halfops._moe.backward import backward
 from jax_halfops._moe.layout import Experts, Operands, Routing, Spec
 from jax_halfops._moe.orientation import Swaps
@@ -64,8 +64,12 @@ def _differentiable(spec: Spec, choices: jax.Array, given: Operands) -> jax.Arra
     """The layer for JAX to differentiate. It cannot linearise a nested `shard_map`."""
     is_whole = spec.activation.holds_explicit or jax.typeof(given.x).manual_axis_type.varying
     axes = () if is_whole else auto_axes.dividing(choices, given)
-    given = given.with_wide_biases() if axes else given
-    return _divided(lambda *x: (unfused(*x), None), axes, spec, choices, given)[0]
+
+    def divided(choices: jax.Array, given: Operands) -> jax.Array:
+        given = given.with_wide_biases() if axes else given
+        return _divided(lambda *x: (unfused(*x), None), axes, spec, choices, given)[0]
+
+    return (residuals.keeping_little(divided) if axes else divided)(choices, given)
 
 
 def _of_leaves(
@@ -149,7 +153,7 @@ def _fused_layer_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array
     choices, given = primals
     forward, meaning = (functools.partial(x, spec) for x in (_forward_keeping, _differentiable))
     y, kept = sealed(forward, meaning, choices, given)
-    leaves = enumerate(jax.tree.leaves(tangents[1]))
+    kept, leaves = residuals.kept(kept), enumerate(jax.tree.leaves(tangents[1]))
     moving = {i: x for i, x in leaves if not isinstance(x, SymbolicZero)}
     return y, fusion.linear(_tangent, _cotangents, spec, choices, kept, given, moving)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_halfops._core import sharding
+from jax_halfops._moe import residuals
 from jax_halfops._moe.auto_axes import mesh_of, narrowed_alike
 from jax_halfops._moe.layer import layer
 from jax_halfops._moe.layout import Arrangement, Experts, Operands, Projection, Spec
@@ -49,9 +50,14 @@ def _is_mapped_along_explicit_axes(mesh: Any) -> bool:
 def across_devices(
     spec: Spec, choices: jax.Array, given: Operands, has_tangents: bool
 ) -> jax.Array:
-    """`w_out` decides how the experts and the hidden width are divided, and `x` the tokens."""
     if not sharding.is_sharded(*map(jax.typeof, jax.tree.leaves((choices, given)))):
         return layer(spec, choices, given)
+    divided = functools.partial(_divided, spec, has_tangents)
+    return (residuals.keeping_little(divided) if has_tangents else divided)(choices, given)
+
+
+def _divided(spec: Spec, has_tangents: bool, choices: jax.Array, given: Operands) -> jax.Array:
+    """`w_out` decides how the experts and the hidden width are divided, and `x` the tokens."""
     given = given.with_wide_biases() if has_tangents else given
     x, weights, experts = given
     leaves, tree = jax.tree.flatten((choices, given))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jax_halfops._moe import steps
+from jax_halfops._moe import residuals, steps
 from jax_halfops._moe.activations import Activation
 from jax_halfops._moe.layout import Operands, Projection, Routing, Spec
 
@@ -56,7 +56,7 @@ def _down_jvp(spec: Spec, dtype: Any, primals: Any, tangents: Any) -> tuple[jax.
 def unfused(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
     # Primitives hash their parameters, so they do not get the caller's function.
     bare = spec._replace(activation=Activation(jnp.positive))
-    routing = steps.route(bare, choices, given.experts)
+    routing = residuals.kept(steps.route(bare, choices, given.experts))
 
     @jax.checkpoint
     def first(given: Operands) -> list[jax.Array]:
@@ -70,4 +70,4 @@ def unfused(spec: Spec, choices: jax.Array, given: Operands) -> jax.Array:
             bare.for_down(), given.x.dtype, routing, steps.activated(spec, z), weights, down
         )
 
-    return second(given, first(given))
+    return second(given, residuals.kept(first(given)))
