@@ -64,8 +64,10 @@ class Split(NamedTuple):
         return total if wide is part else total.astype(part.dtype)
 
     def place(self, *operands: jax.Array) -> list[jax.Array]:
-        """Moves those operands that are sharded otherwise."""
-        return jax.reshard(list(operands), [self.sharding(x) for x in self.labels.operands])
+        """Moves those operands that are sharded otherwise. Even a `reshard` that moves nothing
+        gives a new array, which `scan` would stack for its backward pass."""
+        pairs = zip(operands, map(self.sharding, self.labels.operands), strict=True)
+        return [x if jax.typeof(x).sharding == to else jax.reshard(x, to) for x, to in pairs]
 
     def run(self, function: Callable[..., list[jax.Array]], *operands: jax.Array) -> Any:
         """Calls `function` on each device's shards."""

@@ -29,6 +29,12 @@ def _structs(text):
     ]
 
 
+def result_shapes(compiled):
+    """Of one device's shards. JAX 0.10 has no `output_shardings` for devices that are absent."""
+    results = re.search(r"entry_computation_layout=.*?->(.*?)}, (?!\w+\[|/)", compiled.as_text())[1]
+    return [x.shape for x in _structs(results)]
+
+
 class Collective(NamedTuple):
     kind: str
     elements: int  # That one device receives.

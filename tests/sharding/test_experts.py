@@ -197,3 +197,22 @@ def test_experts_split_over_eight_devices_give_the_unsharded_layer(kind, on_shar
     operands = placed(mesh, [experts, *arrays], [P("e")] * 5)
     ours = jax.jit(functools.partial(both_passes, layer))(*operands)
     jax.tree.map(assert_equal, ours, both_passes(dense, experts, *(x.astype(F32) for x in arrays)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(lambda x, w: ho.ragged_dot(x, w, SIZES), (8, 64, 64)), (ho.dense, (64, 64))],
+    ids=["ragged_dot", "dense"],
+)
+def test_a_scan_over_sharded_rows_keeps_no_copy_of_the_matrices(layer, shape):
+    def scanned(x, stack):
+        return lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0]
+
+    types = [
+        jax.ShapeDtypeStruct(size, F16, sharding=NamedSharding(mesh_of("explicit"), spec))
+        for size, spec in [((32, 64), P("a")), ((3, *shape), P())]
+    ]
+    traced = jax.make_jaxpr(lambda *x: jax.vjp(scanned, *x)[1])(*types).jaxpr
+    made = {x.aval.shape for x in traced.outvars if x not in traced.invars}
+    assert (3, 32, 64) in made
+    assert (3, *shape) not in made

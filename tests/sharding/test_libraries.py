@@ -47,6 +47,11 @@ def stock(function, *operands):
     return compiled(function, *operands)
 
 
+def assert_sharded_alike(program, other):
+    assert hlo.result_shapes(program) == hlo.result_shapes(other)
+    assert program.output_shardings == other.output_shardings
+
+
 def names(program):
     return [call.name for call in hlo.calls(program)]
 
@@ -188,7 +193,7 @@ def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights):
     operands += (on_mesh(G, dtype="int32"),)
     forward = compiled(dot, *operands)
     assert received(forward) == ({"all-gather": MATRICES} if weights else {})
-    assert forward.output_shardings.spec == P("data")
+    assert hlo.result_shapes(forward) == [(M // 4, H)]
     like = tuple(x.sharding for x in (operands[0], *operands[:2]))
     program = compiled(trained(dot), *operands, out_shardings=like)
     assert [call.operands[0].shape[0] for call in hlo.calls(program)] == [M // 4] * 3
@@ -253,7 +258,7 @@ def test_on_auto_axes_results_are_sharded_as_without_the_switch(rows, weights):
     operands += (on_mesh(G, dtype="int32"),)
     program = compiled(trained(lax.ragged_dot), *operands)
     assert names(program) == ["ragged_dot_v2"] * 3
-    assert program.output_shardings == stock(trained(lax.ragged_dot), *operands).output_shardings
+    assert_sharded_alike(program, stock(trained(lax.ragged_dot), *operands))
 
 
 def test_on_auto_axes_decoding_stays_with_jax_since_the_matrices_may_be_sharded():
@@ -281,8 +286,9 @@ def test_an_approximate_router_on_auto_axes_is_ours_and_sharded_as_jaxs(spec):
     assert names(program) == ["top_k_v2"]
     if spec == ("data",):
         assert hlo.calls(program)[0].operands[0].shape == (2, 1024, G)
-        assert not received(program)
-    assert program.output_shardings == stock(router, logits).output_shardings
+        # Left to itself, JAX 0.10 replicates the results, with the switch or without.
+        assert not received(compiled(router, logits, out_shardings=logits.sharding))
+    assert_sharded_alike(program, stock(router, logits))
 
 
 def test_an_approximate_selection_from_long_rows_on_auto_axes_stays_with_jax():

@@ -350,8 +350,8 @@ def test_four_h100s_on_auto_axes_each_take_a_quarter_of_the_tokens(tokens, has_m
         assert received == {kind: passes * share for kind, share in shares.items()}
         fused = (call for call in hlo.calls(compiled) if call.name == "moe_activate_v1")
         assert {call.results[-1].shape for call in fused} == {(TOKENS * K // 4, H)}
-        like_x = (x for name, x in compiled.output_shardings.items() if name in ("x", "y"))
-        assert [x.is_equivalent_to(shardings[1], 3) for x in like_x] == [True] * passes
+        like_x = hlo.result_shapes(compiled)[-passes:]  # "x" and "y" sort last.
+        assert like_x == [shardings[1].shard_shape(x)] * passes
 
 
 @needs_cuda_compiler
