@@ -16,7 +16,7 @@ set_target_properties(_kernels PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(_kernels PRIVATE halfops_vendor)
 
 # No other chip has the instructions of these kernels, so the chosen architectures do not apply.
-if(platform STREQUAL "cuda")
+if(platform STREQUAL "cuda" AND NOT skips_hopper)
   file(GLOB hopper_launchers CONFIGURE_DEPENDS */sm90/*.cu)
   add_library(halfops_hopper OBJECT ${hopper_launchers})
   set_target_properties(halfops_hopper PROPERTIES

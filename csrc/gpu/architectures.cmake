@@ -1,5 +1,6 @@
 # Sets CMAKE_CUDA_ARCHITECTURES to the default for `nvcc_version`: device code for each generation,
-# and PTX for newer ones. A driver older than the compiler refuses that PTX.
+# and PTX for newer ones. A driver older than the compiler refuses that PTX. It sets `skips_hopper`
+# if the build is for a machine with other cards alone.
 
 # Device code also runs on later cards of its generation, but not on Jetson's.
 set(architectures 80 87 89 90)
@@ -29,6 +30,9 @@ if(SKBUILD_STATE STREQUAL "editable")
     list(REMOVE_DUPLICATES needed)
     list(SORT needed COMPARE NATURAL)
     set(architectures ${needed})
+    if(NOT 90 IN_LIST needed)
+      set(skips_hopper TRUE)
+    endif()
   endif()
 endif()
 
@@ -36,3 +40,6 @@ list(POP_FRONT architectures oldest)  # With no suffix, it gets PTX too.
 list(TRANSFORM architectures APPEND -real)
 set(CMAKE_CUDA_ARCHITECTURES ${oldest} ${architectures})
 message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
+if(skips_hopper)
+  message(STATUS "Hopper's own kernels are left out")
+endif()

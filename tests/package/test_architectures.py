@@ -19,8 +19,10 @@ def chosen(tmp_path):
             tool.chmod(0o755)
         given = {"SKBUILD_STATE": state, "nvcc_version": nvcc, "CMAKE_SYSTEM_PROCESSOR": processor}
         options = [f"-D{name}={value}" for name, value in given.items()]
-        command = [Path(cmake.CMAKE_BIN_DIR, "cmake"), *options, "-P", SCRIPT]
-        return subprocess.check_output(command, env={"PATH": tmp_path}, text=True).split()[-1]
+        (tmp_path / "run.cmake").write_text(f"cmake_policy(VERSION 3.28)\ninclude({SCRIPT})")
+        command = [Path(cmake.CMAKE_BIN_DIR, "cmake"), *options, "-P", tmp_path / "run.cmake"]
+        said = subprocess.check_output(command, env={"PATH": tmp_path}, text=True)
+        return said.splitlines()[0].split()[-1] + " without Hopper's" * ("left out" in said)
 
     return configure
 
@@ -29,9 +31,9 @@ def chosen(tmp_path):
     ("cards", "expected"),
     [
         ("9.0\n9.0", "90"),
-        ("8.6", "80"),
-        ("8.9", "89"),
-        ("10.3", "100"),
+        ("8.6", "80 without Hopper's"),
+        ("8.9", "89 without Hopper's"),
+        ("10.3", "100 without Hopper's"),
         ("12.1\n9.0\n8.0", "80;90-real;120-real"),
         ("9.0\n7.5", "90"),
     ],
@@ -52,7 +54,7 @@ def test_a_wheel_has_every_architecture_whatever_card_is_there(chosen):
 def test_arm_adds_jetsons_architectures(chosen):
     expected = "80;87-real;89-real;90-real;100-real;110-real;120-real"
     assert chosen(None, processor="aarch64") == expected
-    assert chosen("8.7", processor="aarch64") == "87"
+    assert chosen("8.7", processor="aarch64") == "87 without Hopper's"
 
 
 def test_cuda_12_builds_nothing_for_blackwell(chosen):
