@@ -33,6 +33,8 @@ if(SKBUILD_STATE STREQUAL "editable")
     if(NOT 90 IN_LIST needed)
       set(skips_hopper TRUE)
     endif()
+  else()
+    list(REMOVE_ITEM architectures 89)  # Ada also runs sm_80's code, and this saves minutes.
   endif()
 endif()
 

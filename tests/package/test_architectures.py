@@ -7,7 +7,6 @@ import cmake
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "csrc" / "gpu" / "architectures.cmake"
-EVERY = "80;89-real;90-real;100-real;120-real"
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 9.0"
 
 
@@ -43,19 +42,19 @@ def test_an_editable_install_builds_for_the_machines_cards_and_ptx(chosen, cards
 
 
 @pytest.mark.parametrize("cards", [None, "", "No devices were found", MISMATCH, "7.5", "14.0"])
-def test_with_no_card_that_it_knows_it_builds_for_every_one(chosen, cards):
-    assert chosen(cards) == EVERY
+def test_with_no_card_that_it_knows_it_builds_for_each_generation(chosen, cards):
+    assert chosen(cards) == "80;90-real;100-real;120-real"
 
 
 def test_a_wheel_has_every_architecture_whatever_card_is_there(chosen):
-    assert chosen("9.0", state="wheel") == EVERY
+    assert chosen("9.0", state="wheel") == "80;89-real;90-real;100-real;120-real"
 
 
 def test_arm_adds_jetsons_architectures(chosen):
-    expected = "80;87-real;89-real;90-real;100-real;110-real;120-real"
+    expected = "80;87-real;90-real;100-real;110-real;120-real"
     assert chosen(None, processor="aarch64") == expected
     assert chosen("8.7", processor="aarch64") == "87 without Hopper's"
 
 
 def test_cuda_12_builds_nothing_for_blackwell(chosen):
-    assert chosen("10.0", nvcc="12.9.86") == "80;89-real;90-real"
+    assert chosen("10.0", nvcc="12.9.86") == "80;90-real"
