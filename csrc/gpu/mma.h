@@ -35,6 +35,12 @@ HALFOPS_DEVICE uint32_t Opaque(uint32_t x) {
   return x;
 }
 
+// Loads from global memory that no thread of this kernel writes, also through an opaque pointer.
+template <typename T>
+HALFOPS_DEVICE T LoadConstant(const T* from) {
+  return __ldg(from);
+}
+
 // Asks L2 to fetch a run of whole chunks. GPUs before Hopper ignore it.
 HALFOPS_DEVICE void Prefetch([[maybe_unused]] const void* from, [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -61,9 +67,11 @@ HALFOPS_DEVICE void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memor
 // 64, 128 or 256 aligned bytes around it.
 template <int kPrefetchedBytes = 128>
 HALFOPS_DEVICE void StartCopyOrZero(void* to, const void* from, bool copies) {
-  asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-               "l"(from), "r"(copies ? 16 : 0), "n"(kPrefetchedBytes)
-               : "memory");
+  asm volatile(
+      "{.reg .pred zeros; setp.eq.b32 zeros, %2, 0;"
+      " cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, zeros;}" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(int{copies}), "n"(kPrefetchedBytes)
+      : "memory");
 }
 // Closes a group of this thread's copies, and waits for all but the last kPending groups.
 HALFOPS_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -128,6 +136,13 @@ HALFOPS_DEFINE_MMA(BFloat16, "bf16")
 HALFOPS_DEFINE_FMA(Half, "f16")
 HALFOPS_DEFINE_FMA(BFloat16, "bf16")
 #undef HALFOPS_DEFINE_FMA
+
+// An instruction that takes 16 bits can then read either half in place, with no shift.
+HALFOPS_DEVICE uint16_t HalfOfWord(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[half];
+}
 
 #if __CUDA_ARCH__ >= 890
 #define HALFOPS_CONVERTS_FP8

@@ -102,6 +102,8 @@ class Call {
     TakeWeights(numbers, second);
     Require(x.first.p.n <= ragged::kMaxSide / 2 && second.coding == x.first.coding);
     Require((second.p.epilogue.bias == nullptr) == (x.first.p.epilogue.bias == nullptr));
+    Require((second.scales.scales == nullptr) == (x.first.scales.scales == nullptr));
+    Require((second.scales.zeros == nullptr) == (x.first.scales.zeros == nullptr));
     Require(second.has_half_bias == x.first.has_half_bias);
     x.second_weights = second.p.weights.data;
     x.second_scales = second.scales;
@@ -184,6 +186,7 @@ class Call {
       if (type == ffi::F16) coding.scale_type = ScaleType::kFloat16;
       x.scales.scales = Optional(coding.scale_type == ScaleType::kFloat32 ? ffi::F32 : type, shape);
     }
+    if (x.scales.scales == nullptr) coding.scale_type = ScaleType::kFloat32;
     type = NextType();
     if (type == ffi::S8) coding.zero_type = ZeroType::kInt8;
     if (type == ffi::U8) coding.zero_type = ZeroType::kUint8;

@@ -52,7 +52,9 @@ struct Columns {
   // of a run. Weights that are not K-major are never split, and their slabs lie in one piece.
   template <bool kKMajor>
   HALFOPS_DEVICE quantized::ScaleSource ScalesOf(int left, int size, int skipped) const {
-    const int half = kKMajor ? Lane() / quantized::kHalfColumns : 0;
+    return ScalesOfHalf(left, kKMajor ? Lane() / quantized::kHalfColumns : 0, size, skipped);
+  }
+  constexpr quantized::ScaleSource ScalesOfHalf(int left, int half, int size, int skipped) const {
     const Source x = SourceOf(half);
     const int start = Start(left, half, size) + skipped;
     return {x.scales, x.first + start, width - start};

@@ -33,15 +33,18 @@ inline constexpr uint32_t kMagicBits = Twice(kIsFloat16<T> ? 0x6400 : 0x4300);
 template <typename T>
 inline constexpr uint32_t kOnes = Twice(kIsFloat16<T> ? 0x3c00 : 0x3f80);
 inline constexpr uint32_t kSigns = Twice(0x8000);
+inline constexpr uint32_t kNans = Twice(0x7fff);
 inline constexpr int kDefaultZero = 8;
+inline constexpr int kLargestZero =
+    128;  // Either way. The offset of a larger one would be rounded.
 
 template <typename T>
 HALFOPS_DEVICE uint32_t OffsetOf(int zero) {
   const float offset = -kMagic<T> - static_cast<float>(zero);
-  return gpu::RoundPair(T{}, offset, offset);
+  return zero < -kLargestZero || zero > kLargestZero ? kNans : gpu::RoundPair(T{}, offset, offset);
 }
 
-// Fills in the scale and the power. Subnormal scales count as zero.
+// Fills in the scale and the power. Scales that would be rounded to subnormals count as zero.
 template <typename T>
 HALFOPS_DEVICE Factors FactorsOf(float scale) {
   if constexpr (kIsFloat16<T>) {
@@ -91,17 +94,26 @@ HALFOPS_DEVICE uint32_t DecodeFp8(uint32_t codes) {
                            gpu::FloatBits(Unpack<Half>(halves, 1)), 0x7632);
 }
 
-// Puts each e2m1 code at the bottom of an exponent and the top of a mantissa, where its subnormal
-// is T's too, and then makes up for the exponent's bias.
+// An e2m1 code is decoded from the bottom of an exponent and the top of a mantissa, where its
+// subnormal is T's too. Its sign is then in place, and the other bits of `placed` are ignored.
+template <typename T>
+HALFOPS_DEVICE uint32_t DecodePlacedE2m1(uint32_t placed) {
+  if constexpr (kIsFloat16<T>)
+    return MultiplyPairs<T>(placed & Twice(0x8e00), Twice(0x7400));  // 2^14
+  return MultiplyPairs<T>(placed & Twice(0x81c0), Twice(0x7e80));    // 2^126
+}
+
 template <typename T>
 HALFOPS_DEVICE uint32_t DecodeE2m1(uint32_t codes) {
-  if constexpr (kIsFloat16<T>) {
-    const uint32_t tiny = (codes << 9 & Twice(0x0e00)) | (codes << 12 & kSigns);
-    return MultiplyPairs<T>(tiny, Twice(0x7400));  // 2^14
-  } else {
-    const uint32_t tiny = (codes & Twice(0xf)) * 0x1040 & Twice(0x81c0);  // Both shifts at once.
-    return MultiplyPairs<T>(tiny, Twice(0x7e80));                         // 2^126
-  }
+  if constexpr (kIsFloat16<T>)
+    return DecodePlacedE2m1<T>(gpu::SelectBits(kSigns, codes << 12, codes << 9));
+  return DecodePlacedE2m1<T>((codes & Twice(0xf)) * 0x1040);  // Both shifts at once.
+}
+
+template <typename T>
+HALFOPS_DEVICE uint32_t Scaled(uint32_t values, const Factors& factors) {
+  values = MultiplyPairs<T>(values, factors.scale);
+  return kIsFloat16<T> ? MultiplyPairs<T>(values, factors.power) : values;
 }
 
 // A code lies in the low bits of each half of `codes`, but for fp8's, which are its two low bytes.
@@ -115,8 +127,32 @@ HALFOPS_DEVICE uint32_t Dequantize(uint32_t codes, const Factors& factors) {
     const uint32_t raised = gpu::SelectBits(Twice(0xf), codes, kMagicBits<T>);
     values = gpu::FmaPairs(T{}, raised, kOnes<T>, factors.offset);
   }
-  values = MultiplyPairs<T>(values, factors.scale);
-  return kIsFloat16<T> ? MultiplyPairs<T>(values, factors.power) : values;
+  return Scaled<T>(values, factors);
+}
+
+// All eight 4-bit codes of a word. Word i of the result has codes i and i + 4.
+template <typename T, Format kFormat>
+HALFOPS_DEVICE Chunk DequantizeWord(uint32_t codes, const Factors& factors) {
+  Chunk pairs;
+  if constexpr (kFormat == Format::kMxfp4) {
+    // Codes that lie kApart codes apart can be placed together, since their bits do not meet.
+    constexpr int kApart = kIsFloat16<T> ? 2 : 1;
+    constexpr int kGap = kIsFloat16<T> ? 3 : 6;  // That opens between a sign and its magnitude.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int top = i == 0 ? 3 : kApart;
+      const int up = 12 - 4 * top;
+      const uint32_t magnitudes = i == 0 ? codes >> kGap : codes << (up - kGap);
+      const uint32_t placed =
+          gpu::SelectBits(kSigns | kSigns >> 4 * kApart, codes << up, magnitudes);
+      pairs.word[top] = Scaled<T>(DecodePlacedE2m1<T>(placed), factors);
+      pairs.word[top - kApart] = Scaled<T>(DecodePlacedE2m1<T>(placed << 4 * kApart), factors);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs.word[i] = Dequantize<T, kFormat>(codes >> 4 * i, factors);
+  }
+  return pairs;
 }
 
 }  // namespace halfops::quantized

@@ -5,16 +5,10 @@
 // serves all the slabs of a block. Otherwise it is the 32 rows of scales for one slab.
 #pragma once
 
+#include "quantized/scales.h"
 #include "quantized/slab.h"
 
 namespace halfops::quantized {
-
-// The stored rows, or columns, of one half of a warp's slabs.
-struct ScaleSource {
-  Scales arrays;
-  int first;
-  int count;  // Of those from `first` on that exist: a multiple of 8, and maybe negative.
-};
 
 template <typename T, Format kFormat, bool kKMajor>
 class ScaleTable {
@@ -45,6 +39,11 @@ class ScaleTable {
     if (Lane() < kEntryChunks) {
 #pragma unroll
       for (Words& words : storage.words) words[kEntries][Lane()] = {};
+    }
+    if constexpr (kHasOffset) {  // Zero points, if there are any, replace these.
+#pragma unroll
+      for (int i = 0; i < kEntries; ++i)
+        Store(storage.words[kIsFloat16<T> + 1], i, OffsetOf<T>(kDefaultZero));
     }
     LoadSegment(first_entry_ + kEntries);
   }
@@ -97,34 +96,18 @@ class ScaleTable {
 
   HALFOPS_DEVICE void LoadSegment(int first_entry) {
     if (first_entry > (k_end_ - 1) >> Shift()) return;
-    if constexpr (kFormat == Format::kMxfp4) {
-      Load<uint8_t>(arrays_.scales, first_entry, scales_);
-    } else if (arrays_.scales == nullptr) {
+    if (kFormat != Format::kMxfp4 && arrays_.scales == nullptr) {
 #pragma unroll
       for (uint32_t& bits : scales_) bits = gpu::FloatBits(1);
-    } else if (coding_.scale_type == ScaleType::kFloat32) {
-      Load<uint32_t>(arrays_.scales, first_entry, scales_);
     } else {
-      Load<uint16_t>(arrays_.scales, first_entry, scales_);
+      WithScaleType<kFormat>(coding_, [&]<typename Element>(Element /*tag*/) {
+        Load<Element>(arrays_.scales, first_entry, scales_);
+      });
     }
     if (!kHasOffset || arrays_.zeros == nullptr) return;
-    if (coding_.zero_type == ZeroType::kInt32) return Load<int>(arrays_.zeros, first_entry, zeros_);
-    if (coding_.zero_type == ZeroType::kInt8)
-      return Load<int8_t>(arrays_.zeros, first_entry, zeros_);
-    Load<uint8_t>(arrays_.zeros, first_entry, zeros_);
-  }
-
-  HALFOPS_DEVICE Factors Prepare(uint32_t bits) const {
-    if constexpr (kFormat == Format::kMxfp4) {
-      constexpr uint32_t kNan = 0xff;
-      if (!kIsFloat16<T>) return {bits == kNan ? Twice(0x7fff) : bits * Twice(1 << 7), 0, 0};
-      return FactorsOf<T>(gpu::FloatFromBits(bits == kNan ? INT32_MAX : bits << 23));
-    } else {
-      const float widened =
-          gpu::FloatFromBits(bits << (coding_.scale_type == ScaleType::kBFloat16 ? 16 : 0));
-      const bool is_float16 = coding_.scale_type == ScaleType::kFloat16;
-      return FactorsOf<T>(is_float16 ? gpu::ToFloat(Half{static_cast<uint16_t>(bits)}) : widened);
-    }
+    WithZeroType(coding_, [&]<typename Element>(Element /*tag*/) {
+      Load<Element>(arrays_.zeros, first_entry, zeros_);
+    });
   }
 
   HALFOPS_DEVICE void Store(Words& words, int i, uint32_t pair) const {
@@ -136,14 +119,18 @@ class ScaleTable {
   }
 
   HALFOPS_DEVICE void PublishSegment() const {
+    Factors factors[kEntries];
+    PrepareScales<T, kFormat>(coding_, scales_, factors);
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) {
-      const Factors factors = Prepare(scales_[i]);
-      Store(storage_.words[0], i, factors.scale);
-      if constexpr (kIsFloat16<T>) Store(storage_.words[1], i, factors.power);
-      if constexpr (kHasOffset) {
-        const int zero = arrays_.zeros == nullptr ? kDefaultZero : static_cast<int>(zeros_[i]);
-        Store(storage_.words[kIsFloat16<T> + 1], i, OffsetOf<T>(zero));
+      Store(storage_.words[0], i, factors[i].scale);
+      if constexpr (kIsFloat16<T>) Store(storage_.words[1], i, factors[i].power);
+    }
+    if constexpr (kHasOffset) {
+      if (arrays_.zeros == nullptr) return;
+#pragma unroll
+      for (int i = 0; i < kEntries; ++i) {
+        Store(storage_.words[kIsFloat16<T> + 1], i, OffsetOf<T>(static_cast<int>(zeros_[i])));
       }
     }
   }

@@ -8,10 +8,6 @@
 //
 // Weights are *K-major* if k runs along their stored rows. Otherwise the product's columns do, and
 // a lane gets neighbouring ones, in the order of ColumnInSlab.
-//
-// A sum's terms may come in any order. So where the other operand passes through registers too,
-// K-major 4-bit weights can be *shuffled*: lane t unpacks word t of a row as it lies, which takes
-// fewer instructions. It then holds k = 8 t + i and 8 t + i + 4 as its i-th pair.
 #pragma once
 
 #include "device/lanes.h"
@@ -39,21 +35,9 @@ HALFOPS_DEVICE int ColumnInSlab(int half, int lower) {
   return BitsOf(kFormat) == 8 ? half * kHalfColumns + 2 * g + lower : 4 * g + 2 * half + lower;
 }
 
-// Puts a chunk of the other operand, from k = 8 t on, in the order of shuffled weights.
-HALFOPS_DEVICE Chunk Shuffled(const Chunk& x) {
-  Chunk pairs;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    pairs.word[i] =
-        gpu::PermuteBytes(x.word[i / 2], x.word[2 + i / 2], i % 2 == 0 ? 0x5410 : 0x7632);
-  }
-  return pairs;
-}
-
 // Reads a warp's slabs from stored rows of kRowChunks chunks. If they are K-major, the second half
 // lies kHalfStride rows below the first.
-template <typename T, Format kFormat, bool kKMajor, int kRowChunks, int kHalfStride,
-          bool kShuffles = false>
+template <typename T, Format kFormat, bool kKMajor, int kRowChunks, int kHalfStride>
 class SlabReader {
   static constexpr int kBits = BitsOf(kFormat);
 
@@ -72,16 +56,6 @@ class SlabReader {
             gpu::LoadMatrices<!kKMajor>(rows + (kKMajor ? own_.Offset(half * kHalfStride, first / 8)
                                                         : own_.Offset(first, 2 * half)));
       }
-    } else if constexpr (kShuffles) {
-      static_assert(kKMajor && kBits == 4 && kHalfStride == kHalfColumns);
-      const Chunk x = gpu::LoadMatrices<false>(rows + own_.Offset(0, k / kSlabSide));
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int row = i / 4;
-        const int pair = i % 4;
-        slab.operands[row / 2][pair / 2].word[pair % 2 * 2 + row % 2] =
-            Dequantize<T, kFormat>(x.word[row] >> 4 * pair, factors[row]);
-      }
     } else if constexpr (kKMajor) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) UnpackRow(rows, k, i / 2, i % 2, factors[i], slab);
@@ -94,7 +68,7 @@ class SlabReader {
 
  private:
   static HALFOPS_DEVICE int OwnRow() {
-    if (kBits < 16) return kKMajor && !kShuffles ? Lane() / 4 : Lane();
+    if (kBits < 16) return kKMajor ? Lane() / 4 : Lane();
     return kKMajor ? Lane() % 16 : Lane() / 16 * 8 + Lane() % 8;
   }
   static HALFOPS_DEVICE int OwnChunk() {
@@ -133,15 +107,21 @@ class SlabReader {
     constexpr int kCodes = 16 / kBits;
     const Chunk x = gpu::LoadMatrices<true>(rows + own_.Offset(k, chunk));
 #pragma unroll
-    for (int i = 0; i < 4 * kCodes; ++i) {
-      const int eight = i / kCodes;
-      const int code = i % kCodes;
-      const int row = chunk * kCodes + code;
-      const uint32_t codes = kFormat == Format::kFp8
-                                 ? gpu::PermuteBytes(x.word[eight], 0, 0x20 + 0x11 * code)
-                                 : x.word[eight] >> code * kBits;
-      slab.operands[row / 2][eight / 2].word[eight % 2 * 2 + row % 2] =
-          Dequantize<T, kFormat>(codes, factors[eight]);
+    for (int eight = 0; eight < 4; ++eight) {
+      const uint32_t word = x.word[eight];
+      Chunk pairs{};
+      if constexpr (kBits == 4) pairs = DequantizeWord<T, kFormat>(word, factors[eight]);
+#pragma unroll
+      for (int code = 0; code < kCodes; ++code) {
+        if constexpr (kBits == 8) {
+          const uint32_t codes = kFormat == Format::kFp8
+                                     ? gpu::PermuteBytes(word, 0, 0x20 + 0x11 * code)
+                                     : word >> code * kBits;
+          pairs.word[code] = Dequantize<T, kFormat>(codes, factors[eight]);
+        }
+        const int row = chunk * kCodes + code;
+        slab.operands[row / 2][eight / 2].word[eight % 2 * 2 + row % 2] = pairs.word[code];
+      }
     }
   }
 

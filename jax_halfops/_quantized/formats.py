@@ -62,8 +62,11 @@ def decode(format: Format, values: jax.Array, zeros: jax.Array | None) -> jax.Ar
     codes = _nibbles(values)
     if format == "mxfp4":
         return _e2m1(codes)
-    return codes.astype(jnp.float32) - (
-        DEFAULT_ZERO if zeros is None else zeros.astype(jnp.float32)
+    if zeros is None:
+        return codes.astype(jnp.float32) - DEFAULT_ZERO
+    zeros = zeros.astype(jnp.float32)
+    return codes.astype(jnp.float32) - jnp.where(
+        abs(zeros) > LARGEST_ZERO, np.float32("nan"), zeros
     )
 
 

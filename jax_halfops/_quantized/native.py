@@ -42,7 +42,8 @@ def coding(matrices: Matrices) -> np.ndarray:
 
 
 def _cast(x: Any, dtypes: tuple[Any, ...]) -> jax.Array | None:
-    return x if x is None or x.dtype in dtypes else x.astype(dtypes[0])
+    """Through float32, so that a zero point that is too large saturates and stays too large."""
+    return x if x is None or x.dtype in dtypes else jnp.asarray(x, jnp.float32).astype(dtypes[0])
 
 
 def operands(matrices: Matrices) -> list[jax.Array | None]:

@@ -49,6 +49,21 @@ def test_every_format_in_both_directions(rng, storage, dtype):
     check(rng, case)
 
 
+@pytest.mark.parametrize("kernel", [Kernel.PIPELINED])
+@pytest.mark.parametrize("rows", [7, 12, 19, 27])
+@pytest.mark.parametrize("storage", [FP8, INT4, MXFP4], ids=str)
+def test_every_number_of_eights(rng, storage, rows):
+    check(rng, Product(storage, rows, 40, 416, 1))
+
+
+@pytest.mark.parametrize("kernel", [Kernel.PIPELINED])
+@pytest.mark.parametrize(("rows", "inputs"), [(4, 1056), (2, 2336), (2, 25_024)])
+@pytest.mark.parametrize("storage", [FP8, INT8, INT4._replace(block=(1, 128)), MXFP4], ids=str)
+def test_warps_split_long_sums(rng, storage, rows, inputs):
+    """A split then starts within a segment of scales, and the longest take two runs."""
+    check(rng, Product(storage, rows, 8, inputs, 1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("storage", [FP8, INT4], ids=str)
 def test_tiles_of_every_height(rng, storage):
@@ -73,14 +88,21 @@ def test_sums_of_several_runs(rng, sides):
 
 
 @pytest.mark.parametrize("kernel", [Kernel.FASTEST])
-def test_arrays_at_odd_addresses(rng, host):
+@pytest.mark.parametrize("sizes", [(20, 40, 96, 2), (2, 8, 2080, 1)], ids=str)
+def test_arrays_at_odd_addresses(rng, host, sizes):
     with host.using(misalignment=1):
-        check(rng, Product(INT4, 20, 40, 96, 2))
+        check(rng, Product(INT4, *sizes))
 
 
 @pytest.mark.parametrize(
     ("tokens", "arrangement", "storage"),
-    [(3, "halves", MXFP4), (9, "pair", FP8), (70, "interleaved", INT4), (70, "halves", INT8)],
+    [
+        (3, "halves", MXFP4),
+        (9, "pair", FP8),
+        (9, "interleaved", MXFP4),
+        (70, "interleaved", INT4),
+        (70, "halves", INT8),
+    ],
     ids=str,
 )
 def test_a_layer(rng, tokens, arrangement, storage):

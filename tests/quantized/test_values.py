@@ -79,6 +79,24 @@ def test_every_code_at_every_scale_in_both_directions(storage, dtype, implementa
         assert_keeps_the_promise(backward, exact.sum(1), factors[:, :1, 0], dtype)
 
 
+@on_each
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("zero", "kind"), [(129, "uint8"), (-129, "int16"), (-(2**31), "int32"), (2**32 - 1, "uint32")]
+)
+def test_a_traced_zero_point_out_of_range_gives_nan(zero, kind, dtype, implementation):
+    @jax.jit
+    def sums(zeros):
+        matrices = ho.Quantized(jnp.ones((2, 8, 16), "uint8"), jnp.ones((2, 8, 1)), "int4", zeros)
+        return row_and_column_sums(matrices, dtype, implementation)
+
+    zeros = np.full((2, 8, 1), 128, kind)
+    zeros[1, 3] = zero
+    forward, backward = map(wide, sums(zeros))
+    np.testing.assert_array_equal(forward, np.where(zeros[..., 0] == 128, 16 - 32 * 128, np.nan))
+    np.testing.assert_array_equal(backward, [[-127 * 8, -128 * 8] * 16, [np.nan] * 32])
+
+
 PRODUCTS = [
     Product(GPT_OSS, 1, 72, 96, 3, has_bias=True),
     Product(Storage("mxfp4", scales=oracle.E8M0, words="int32"), 300, 136, 288, 4, F16, True),

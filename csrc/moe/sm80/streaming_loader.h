@@ -1,4 +1,4 @@
-// Fills the stages of the streaming kernel by cp.async. The whole block copies the rows.
+// Fills the stages of streaming_slabs.h by cp.async. The whole block copies the rows.
 #pragma once
 
 #include "moe/sm80/streaming_tile.h"
@@ -8,28 +8,16 @@ namespace halfops::moe::sm80::streaming {
 template <Format kFormat, bool kKMajor>
 struct Stage {
   static constexpr int kBits = quantized::BitsOf(kFormat);
-  // A K-major row gives at least two sectors, and the stages leave room for three blocks.
+  // A stage has at least 8 KB of weights, and the stages leave room for three blocks.
   static constexpr int kK = kBits == 4 ? 2 * kStepK : kStepK;
   static constexpr int kCount = kBits == 16 || kFormat == Format::kInt4 ? 3 : kBits == 8 ? 5 : 4;
   static constexpr int kWeightRows = kKMajor ? kSlabSide : kK;
   static constexpr int kWeightChunks = (kKMajor ? kK : kSlabSide) * kBits / 128;  // In a row.
   static constexpr int kRowChunks = kK / kChunkHalves;
-  static constexpr bool kShuffles = kKMajor && kBits == 4;
 
   char weights[kWarps * kWeightRows * kWeightChunks * kChunkBytes];  // Warp by warp.
   char rows[kSlots * kRowChunks * kChunkBytes];
 };
-
-// An array that is a slice of XLA's buffer may start at any byte. It is then copied at once.
-template <bool kAligned, int kPrefetchedBytes = 128>
-HALFOPS_DEVICE void StartChunk(void* to, const char* from, bool exists) {
-  if constexpr (kAligned) {
-    gpu::StartCopyOrZero<kPrefetchedBytes>(to, from, exists);
-  } else {
-#pragma unroll 1
-    for (int i = 0; i < kChunkBytes; ++i) static_cast<char*>(to)[i] = exists ? from[i] : 0;
-  }
-}
 
 template <Format kFormat, bool kKMajor>
 class Loader {

@@ -115,4 +115,18 @@ struct Pass {
   int count;
 };
 
+inline constexpr int kEights = kSlots / 8;
+using Accumulators = float[kEights * 2][4];  // For each eight rows, those of both halves.
+
+// An array that is a slice of XLA's buffer may start at any byte. It is then copied at once.
+template <bool kAligned, int kPrefetchedBytes = 128>
+HALFOPS_DEVICE void StartChunk(void* to, const char* from, bool exists) {
+  if constexpr (kAligned) {
+    gpu::StartCopyOrZero<kPrefetchedBytes>(to, from, exists);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kChunkBytes; ++i) static_cast<char*>(to)[i] = exists ? from[i] : 0;
+  }
+}
+
 }  // namespace halfops::moe::sm80::streaming

@@ -45,6 +45,11 @@ void StartCopy(void* to, const void* from, host::Site site = {}) {
   host::QueueCopy(copy);
 }
 
+template <typename T>
+T LoadConstant(const T* from) {
+  return *from;
+}
+
 template <int kPrefetchedBytes = 128>
 void StartCopyOrZero(void* to, const void* from, bool copies, host::Site site = {}) {
   constexpr Chunk kZeros{};
@@ -66,6 +71,8 @@ template <typename T>
 void StoreSharedIf(bool condition, T* to, T x) {
   if (condition) *to = x;
 }
+
+inline uint16_t HalfOfWord(uint32_t word, int half) { return word >> half * 16; }
 
 inline uint16_t HalfOf(const Chunk& chunk, int index) {
   return chunk.word[index / 2] >> index % 2 * 16;
