@@ -96,9 +96,8 @@ class LaneScales {
     }
   }
 
-  // An absent array is null, so this is no pointer arithmetic.
   static HALFOPS_DEVICE const void* Advanced(const void* array, uint64_t bytes) {
-    return gpu::Opaque(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + bytes));
+    return gpu::Opaque(array == nullptr ? nullptr : static_cast<const char*>(array) + bytes);
   }
 
   template <typename Element>
