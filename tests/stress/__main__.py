@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from stress import EXACT_PARTS, PARTS, harness  # noqa: E402
 
 TOOLS = ["racecheck", "initcheck", "memcheck", "synccheck"]
 CLEAN = "ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards"
+SANITIZER_ATTEMPTS = 3  # The tool itself sometimes crashes beside other processes.
 FIRST_PORT = 49152  # The default of compute-sanitizer.
 
 
@@ -87,8 +89,12 @@ def run(job, port, options):
     if job.tool:  # Under racecheck, XLA's autotuner can fault on a plain `jnp.einsum`.
         environment["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     log, start = options.logs / f"{job.name}.log", time.monotonic()
-    with log.open("w") as output:
-        done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    for _ in range(SANITIZER_ATTEMPTS if job.tool else 1):
+        with log.open("w") as output:
+            done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+        if done.returncode != -signal.SIGSEGV:
+            break
+        print(f"{job.name:<20}crashed", flush=True)
     text = log.read_text(errors="replace")
     if job.report:
         passed = job.report in text
