@@ -216,4 +216,5 @@ def test_quantize_and_dequantize_keep_a_sharding(format):
     sharded = put(w, mesh_of(), "a", None, "b")
     back = ho.quantize(sharded, format).dequantize()
     assert jax.typeof(back) == jax.typeof(sharded)
-    np.testing.assert_array_equal(back, ho.quantize(w, format).dequantize())
+    whole = jax.device_put(w, jax.devices("cpu")[0])  # A GPU rounds its divisions otherwise.
+    np.testing.assert_array_equal(back, ho.quantize(whole, format).dequantize())
