@@ -238,7 +238,7 @@ def _ragged_points(results: list[Result]) -> str:
 
 def gemma_table(results: list[Result]) -> str:
     if not results:
-        return "No GPU has run this benchmark yet."
+        return "No case has a result."
 
     def row(x: Result) -> Iterator[str]:
         us, scratch = x["us"], x["scratch_bytes"]
@@ -373,8 +373,6 @@ def _token_counts(results: list[Result]) -> str:
 
 
 def quantized_times(results: list[Result]) -> str:
-    if not results:
-        return "These cases have no recorded times."
     named = {x["case"]: x for x in results}
 
     def row(x: Result) -> Iterator[Any]:
@@ -449,7 +447,13 @@ def _summary() -> str:
 
 def _headlines() -> str:
     step = _case("wall_clock", "train 64 experts on 8 x 512 tokens, accelerate")
-    draw = _case("sample", "sample bfloat16 p 64x128256")
+
+    def gain(result: Result) -> str:
+        return _times(result["us"]["jax"] / result["us"]["ours"])
+
+    def decoding(batch: int) -> str:
+        name = f"decode 16 tokens of gpt-oss-120b in MXFP4 at batch {batch}"
+        return gain(_case("wall_clock", name))
 
     def span(op: str, baseline: str, *comparison: Any) -> list[str]:
         cases, least, _, most = _spread(*comparison)
@@ -459,11 +463,15 @@ def _headlines() -> str:
         [
             "A training step of a model with 64 experts, with `accelerate()` alone",
             f"The same code on JAX {_stamped([step], 'jax')}",
-            _times(step["us"]["jax"] / step["us"]["ours"]),
+            gain(step),
+        ],
+        [
+            "Decoding with gpt-oss-120b's shapes in MXFP4, at batch 1 and 32",
+            "Plain JAX, which gathers and unpacks the chosen experts",
+            f"{decoding(1)} and {decoding(32)}",
         ],
         span("ragged_dot", GROUPED_MM, _suite("experts", "ragged", "experts"), _over("torch")),
         span("top_k", BEST_TOP_K, headline("top_k"), speedup_over_best),
-        ["`sample` with top-p, on 64 rows of 128,256 logits", STOCK_SAMPLER, _times(speedup(draw))],
     ]
     return _table("On an H100", "Baseline", "Speed-up", rows=rows, labels=2)
 
@@ -472,7 +480,6 @@ def _headlines() -> str:
 def _sections() -> dict[str, str]:
     results, sweeps = load("kernels"), load("sweeps")
     programs = load("wall_clock")
-    has_gemma = (record.RESULTS / "gemma_layer.json").exists()
     return {
         "machine": _machine(results),
         **_experts(),
@@ -496,7 +503,7 @@ def _sections() -> dict[str, str]:
         "ragged_named": _ragged_points(
             [x for x in load("ragged_sweep") if x["is_named"] or is_cliff(x)]
         ),
-        "gemma_layer": gemma_table(load("gemma_layer") if has_gemma else []),
+        "gemma_layer": gemma_table(load("gemma_layer")),
         "programs": _programs([x for x in programs if "peak_bytes" not in x]),
         "models": _programs([x for x in programs if "peak_bytes" in x]),
         "random_products": _random_products(load("dot_sweep")),
