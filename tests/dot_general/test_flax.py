@@ -10,6 +10,7 @@ import pytest
 from dot.oracle import BF16, F32, normal, rms, wide
 from jax import P
 from jax.sharding import AxisType
+from libraries import import_nnx
 from lowering import lowered
 
 import jax_halfops as ho
@@ -36,8 +37,7 @@ def linen(name, dot, dtype, **options):
 
 
 def nnx(name, dot, dtype, out_sharding=None, **options):
-    from flax import nnx
-
+    nnx = import_nnx()
     einsum = functools.partial(jnp.einsum, _dot_general=dot)
     layer = {
         "dense": functools.partial(nnx.Linear, 16, 24, dot_general=dot),

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from dot.oracle import BF16, wide
+from libraries import import_nnx
 from moe import whole_numbers as layers
 
 import jax_halfops as ho
@@ -31,42 +32,46 @@ def test_it_is_a_pytree_that_can_be_saved(tmp_path):
     assert "values=None" in repr(jax.tree.map(lambda _: None, q))
 
 
-def test_flax_modules_hold_them():
-    from flax import linen, nnx
+def in_nnx(layer, x, frozen):
+    nnx = import_nnx()
 
-    arrays, frozen, choices, cotangent = LAYER.draw(np.random.default_rng(0))
-    exact = layers.expected(LAYER.plain, arrays, choices, cotangent)
-    biases = {"b_in": np.hstack([arrays["b_gate"], arrays["b_up"]]), "b_out": arrays["b_out"]}
-
-    def call(x, w_in, w_out):
-        return ho.moe(x, choices, arrays["weights"], w_in, w_out, **biases, transpose=True)
-
-    class New(nnx.Module):
+    class Module(nnx.Module):
         def __init__(self, w_in, w_out):
             self.w_in, self.w_out = nnx.Variable(w_in), nnx.data(w_out)
 
         def __call__(self, x):
-            return call(x, self.w_in.get_value(), self.w_out)
+            return layer(x, self.w_in.get_value(), self.w_out)
 
-    class Old(linen.Module):
+    return nnx.jit(Module.__call__)(nnx.merge(*nnx.split(Module(**jax.device_put(frozen)))), x)
+
+
+def in_linen(layer, x, frozen):
+    from flax import linen
+
+    class Module(linen.Module):
         @linen.compact
         def __call__(self, x):
             held = (self.variable("frozen", name, frozen.get, name) for name in ("w_in", "w_out"))
-            return call(x, *(each.value for each in held))
+            return layer(x, *(each.value for each in held))
 
-    module = nnx.merge(*nnx.split(New(**jax.device_put(frozen))))
-    variables = Old().init(jax.random.key(0), arrays["x"])
-    for y in (
-        nnx.jit(New.__call__)(module, arrays["x"]),
-        jax.jit(Old().apply)(variables, arrays["x"]),
-    ):
-        np.testing.assert_array_equal(wide(y), exact["y"])
+    return jax.jit(Module().apply)(Module().init(jax.random.key(0), x), x)
+
+
+@pytest.mark.parametrize("in_module", [in_nnx, in_linen])
+def test_flax_modules_hold_them(in_module):
+    arrays, frozen, choices, cotangent = LAYER.draw(np.random.default_rng(0))
+    exact = layers.expected(LAYER.plain, arrays, choices, cotangent)
+    biases = {"b_in": np.hstack([arrays["b_gate"], arrays["b_up"]]), "b_out": arrays["b_out"]}
+
+    def layer(x, w_in, w_out):
+        return ho.moe(x, choices, arrays["weights"], w_in, w_out, **biases, transpose=True)
+
+    np.testing.assert_array_equal(wide(in_module(layer, arrays["x"], frozen)), exact["y"])
 
 
 @pytest.mark.parametrize("wraps_each_array", [False, True])
 def test_a_flax_variable_stands_for_what_it_holds(wraps_each_array):
-    from flax import nnx
-
+    nnx = import_nnx()
     q = whole_numbers.matrices(np.random.default_rng(0), AWQ, (1, 8, 32))
     placed = jax.device_put(q)
     rhs = jax.tree.map(nnx.Variable, placed) if wraps_each_array else nnx.Variable(placed)
