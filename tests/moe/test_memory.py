@@ -18,20 +18,40 @@ MOST_MEGABYTES = 1920, 970, 2220, 1400, 4820, 4430
 ROWS = [row for row in cases.rows() if row.work == "moe train"]
 
 
-def for_an_h100(function, types):
+def for_an_h100(function, types, **options):
     one = jax.NamedSharding(jax.sharding.Mesh(four_h100s()[:1], ("x",)), jax.P())
-    return jax.jit(function).lower(*jax.tree.map(lambda x: x.update(sharding=one), types)).compile()
+    placed = jax.tree.map(lambda x: x.update(sharding=one), types)
+    return jax.jit(function, **options).lower(*placed).compile()
+
+
+def types_of(row):
+    return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in row.shapes]
 
 
 def compiled(row, **options):
-    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in row.shapes]
-    return for_an_h100(cases.program(row, **options), types)
+    return for_an_h100(cases.program(row, **options), types_of(row))
 
 
 @pytest.mark.parametrize(("row", "most"), list(zip(ROWS, MOST_MEGABYTES, strict=True)))
-def test_training_stays_within_its_memory(row, most):
-    planned = compiled(row).memory_analysis()
+def test_training_into_donated_results_stays_within_its_memory(row, most):
+    """From JAX 0.12.2, XLA uses a result's buffer as scratch only if that buffer was donated."""
+    train, types = cases.program(row), types_of(row)
+    planned = for_an_h100(
+        lambda _, *operands: train(*operands),
+        [jax.eval_shape(train, *types), *types],
+        donate_argnums=0,
+        keep_unused=True,
+    ).memory_analysis()
     assert planned.temp_size_in_bytes + planned.output_size_in_bytes <= most * 1e6
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_with_no_donation_scratch_holds_what_the_second_product_needs(row):
+    """That is the pre-activation, the activation and the experts' outputs. The allowance is for the
+    tokens' gradient, the router's arrays, and the parts of the gradient of its weights."""
+    needed = 2 * row.tokens * row.k * (3 * row.h + row.d)
+    allowance = row.tokens * (2 * row.d + 16 * row.experts + 4 * row.k * row.h // 128)
+    assert compiled(row).memory_analysis().temp_size_in_bytes <= needed + allowance
 
 
 def test_any_activation_trains_with_six_products():

@@ -186,8 +186,16 @@ def test_a_vmap_is_not_expanded():
 
 
 @each_product
-@pytest.mark.parametrize("weights", [(), ("data",), (None, "data")], ids=["data", "fsdp", "fsdp k"])
-def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights):
+@pytest.mark.parametrize(
+    ("weights", "bytes_per_weight"),
+    [
+        pytest.param((), 4, id="data"),  # The float32 gradient.
+        pytest.param(("data",), 4 + 2 + 1, id="fsdp"),  # The gathered matrices, and a summed shard.
+        # From JAX 0.12.2, XLA copies the gradient so as to reduce-scatter it along an inner axis.
+        pytest.param((None, "data"), 4 + 2 + 4, id="fsdp k"),
+    ],
+)
+def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights, bytes_per_weight):
     on_mesh = functools.partial(array, mesh=mesh_of(data=4))
     operands = on_mesh(M, D, spec=["data"]), on_mesh(G, D, H, spec=weights)
     operands += (on_mesh(G, dtype="int32"),)
@@ -200,7 +208,7 @@ def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights):
     sent = received(program)
     assert sent.pop("all-gather", 0) == MATRICES * bool(weights)
     assert sent in ({"all-reduce": MATRICES}, {"reduce-scatter": MATRICES // 4})
-    assert scratch(program) < 2e9
+    assert scratch(program) < bytes_per_weight * MATRICES + 2**20
 
 
 @pytest.mark.parametrize("make", [lambda w: w.mT, lambda w: ho.quantize(w, "int4")])
