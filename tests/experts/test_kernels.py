@@ -6,6 +6,7 @@ import pytest
 from dot.oracle import BF16, F16, F32
 
 from experts import oracle
+from jax_halfops._experts import native
 
 pytestmark = pytest.mark.native
 
@@ -53,6 +54,13 @@ def test_the_order_is_stable_across_parts_and_apart_for_each_member(count, parts
         places = np.where((given < 0) | (given >= experts), ~places, places)
         sizes = np.bincount(row_experts, minlength=experts + 1)[:-1]
         jax.tree.map(np.testing.assert_array_equal, results, [places, row_experts, sizes])
+
+
+@pytest.mark.parametrize(("tokens", "k"), [(1, 1), (43, 3), (1100, 8)])
+def test_the_order_for_moe_labels_each_row_with_its_token(tokens, k):
+    choices = np.random.default_rng(0).integers(-1, 8, (1, tokens * k), np.int32)
+    _, labels, *_ = native.sort(choices, 7, choices_per_token=k)
+    np.testing.assert_array_equal(labels[0], oracle.route(choices, 7)[0] // k)
 
 
 def move(places, *arrays, shape, to):
