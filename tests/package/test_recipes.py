@@ -52,9 +52,12 @@ def size(on_gpu, on_cpu):
 
 
 def jit(function):
-    """Tuning or optimising these programs would take longer than running them."""
-    options = size({"xla_gpu_autotune_level": 0}, {"xla_backend_optimization_level": 0})
-    return jax.jit(function, compiler_options=options)
+    """Tuning or optimising these programs would take longer than running them.
+
+    On a CPU, JAX 0.10.0 aborts if YNNPACK sums a padded array, such as the gradient of a slice.
+    """
+    on_cpu = {"xla_backend_optimization_level": 0, "xla_cpu_experimental_ynn_fusion_type": ""}
+    return jax.jit(function, compiler_options=size({"xla_gpu_autotune_level": 0}, on_cpu))
 
 
 def cpu_mesh(**sizes):
