@@ -72,7 +72,8 @@ def test_shared_memory_ends_at_the_vendors_limit(host, is_right):
 def test_an_asynchronous_copy_lands_only_at_its_wait(host, is_right, fault, right):
     if host.vendor != "cuda":
         pytest.skip("only NVIDIA's kernels copy asynchronously")
-    assert is_right(fault) == right
+    with host.using(misalignment=0):  # The probe copies whole chunks.
+        assert is_right(fault) == right
 
 
 def test_a_result_starts_as_garbage(is_right):
