@@ -54,10 +54,16 @@ def by_rows(
     *,
     rows: Collection[int],
     sizes: int,
+    groups: int = 1,
 ) -> jax.Array:
-    """Calls `product` on each device's rows. `rows` and `sizes` say which operands those are. With
-    rows in two operands it is a weight gradient, whose parts are added."""
+    """Calls `product` on each device's rows. `rows` and `sizes` say which operands those are.
+
+    With rows in two operands it is the weight gradient of so many `groups`, whose parts are added.
+    The sums are scattered along the groups, since XLA would copy the parts to scatter them along
+    any other dimension.
+    """
     own, parts, m = jax.P(axes or None), devices(mesh, axes), len(operands[min(rows)])
+    is_divided = len(rows) == 1 or groups % parts == 0
     given = list(map(propagation.barrier, operands))
 
     def on_shard(top: jax.Array, *given: jax.Array) -> jax.Array:
@@ -65,13 +71,15 @@ def by_rows(
         if axes:
             shards[sizes] = jnp.diff(jnp.clip(bounds(shards[sizes], m) - top[0], 0, m // parts))
         part = product(*shards)
-        return lax.psum(part, axes) if axes and len(rows) > 1 else part
+        if not axes or len(rows) == 1:
+            return part
+        return lax.psum_scatter(part, axes, tiled=True) if is_divided else lax.psum(part, axes)
 
     divided = jax.shard_map(
         on_shard,
         mesh=mesh,
         in_specs=(own, *(own if i in rows else jax.P() for i in range(len(operands)))),
-        out_specs=own if len(rows) == 1 else jax.P(),
+        out_specs=own if is_divided else jax.P(),
         axis_names=set(mesh.auto_axes),
     )
     # Each device's first row. XLA has no `axis_index` in a nested `shard_map`.

@@ -74,7 +74,10 @@ def by_rows(
     rows = [0, 1] if spec.kind == Kind.WEIGHT_GRADIENT else [0]
     part = spec._replace(dtype=widened(spec.dtype)) if axes and len(rows) > 1 else spec
     on_shard = functools.partial(bind, spec=part)
-    return auto_axes.by_rows(mesh, axes, on_shard, operands, rows=rows, sizes=2).astype(spec.dtype)
+    y = auto_axes.by_rows(
+        mesh, axes, on_shard, operands, rows=rows, sizes=2, groups=len(operands[3])
+    )
+    return y.astype(spec.dtype)
 
 
 def _rewrite(ctx: Any, *, spec: Spec, implementation: Any) -> Any:

@@ -187,15 +187,14 @@ def test_a_vmap_is_not_expanded():
 
 @each_product
 @pytest.mark.parametrize(
-    ("weights", "bytes_per_weight"),
+    ("weights", "resharding"),
     [
-        pytest.param((), 4, id="data"),  # The float32 gradient.
-        pytest.param(("data",), 4 + 2 + 1, id="fsdp"),  # The gathered matrices, and a summed shard.
-        # From JAX 0.12.2, XLA copies the gradient so as to reduce-scatter it along an inner axis.
-        pytest.param((None, "data"), 4 + 2 + 4, id="fsdp k"),
+        pytest.param((), {"all-gather": MATRICES}, id="data"),
+        pytest.param(("data",), {}, id="fsdp"),
+        pytest.param((None, "data"), {"all-to-all": MATRICES // 4}, id="fsdp k"),
     ],
 )
-def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights, bytes_per_weight):
+def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights, resharding):
     on_mesh = functools.partial(array, mesh=mesh_of(data=4))
     operands = on_mesh(M, D, spec=["data"]), on_mesh(G, D, H, spec=weights)
     operands += (on_mesh(G, dtype="int32"),)
@@ -205,10 +204,9 @@ def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights, bytes_pe
     like = tuple(x.sharding for x in (operands[0], *operands[:2]))
     program = compiled(trained(dot), *operands, out_shardings=like)
     assert [call.operands[0].shape[0] for call in hlo.calls(program)] == [M // 4] * 3
-    sent = received(program)
-    assert sent.pop("all-gather", 0) == MATRICES * bool(weights)
-    assert sent in ({"all-reduce": MATRICES}, {"reduce-scatter": MATRICES // 4})
-    assert scratch(program) < bytes_per_weight * MATRICES + 2**20
+    assert received(program) - received(forward) == {"reduce-scatter": MATRICES // 4} | resharding
+    # The float32 gradient, a quarter of its sum, and the matrices if they must be gathered.
+    assert scratch(program) < (4 + 1 + 2 * bool(weights)) * MATRICES + 2**20
 
 
 @pytest.mark.parametrize("make", [lambda w: w.mT, lambda w: ho.quantize(w, "int4")])
@@ -282,7 +280,7 @@ def test_on_auto_axes_a_gradient_of_few_rows_gathers_them_in_place_of_adding_mat
     operands = on_mesh(8192, D, spec=["data"]), on_mesh(G, D, H), on_mesh(G, dtype="int32")
     program = compiled(trained(lax.ragged_dot), *operands)
     assert "ragged_dot_v2" in names(program)
-    assert "all-reduce" not in received(program)
+    assert set(received(program)) == {"all-gather"}
     assert scratch(program) < 0.2e9
 
 
@@ -311,5 +309,5 @@ def test_a_program_on_auto_axes_survives_export():
     export = jax.export.export(step, platforms=["cuda"], disabled_checks=ho.export_checks())
     program = compiled(export(*operands).call, *operands)
     assert names(program) == ["ragged_dot_v2"] * 3
-    assert received(program) == {"all-reduce": MATRICES}
+    assert received(program) == {"reduce-scatter": MATRICES // 4, "all-gather": MATRICES}
     assert scratch(program) < 2e9

@@ -62,6 +62,37 @@ def test_gemmas_weights_give_the_product_and_both_gradients(dot, mesh, n):
     oracle.assert_exact(program(*operands), [y, dx, store(dw)])
 
 
+@pytest.mark.parametrize("dot", PRODUCTS)
+@pytest.mark.parametrize("groups", [6, 8], ids=["added whole", "scattered"])
+@pytest.mark.parametrize("spec", [P(), P("a"), P(None, "b"), P("a", None, "b")], ids=str)
+def test_the_devices_parts_of_a_weight_gradient_add_up_in_any_sharding(dot, groups, spec):
+    lhs, rhs, cotangent = oracle.operands(np.random.default_rng(0), 32, 16, 24, groups)
+    sizes = SIZES[:groups]
+
+    def gradient(x, w, cotangent):
+        return jax.vjp(lambda w: dot(x, w, sizes), w)[1](cotangent)
+
+    operands = placed((2, 4), [lhs, rhs, cotangent], [P("a"), spec, P("a")])
+    result = jax.jit(gradient, out_shardings=operands[1].sharding)(*operands)
+    oracle.assert_exact(result, oracle.all_three(lhs, rhs, cotangent, sizes)[2:])
+
+
+@pytest.mark.parametrize("dot", PRODUCTS)
+def test_a_weight_gradient_adds_up_in_a_shard_map_over_the_experts_alone(dot):
+    lhs, rhs, cotangent = oracle.operands(np.random.default_rng(0), 32, 16, 24, 8)
+    specs = [P("b"), P("a", "b"), P("b", "a"), P()]
+    operands = placed((2, 4), [lhs, rhs, np.tile(cotangent, 2), SIZES], specs)
+    manual = {"in_specs": (P(), P("a"), P("a")), "out_specs": P(None, "a"), "axis_names": {"a"}}
+    layer = jax.shard_map(dot, mesh=operands[0].sharding.mesh, **manual)
+
+    def gradient(x, w, cotangent, sizes):
+        return jax.vjp(lambda w: layer(x, w, sizes), w)[1](cotangent)
+
+    halves = zip(np.split(rhs, 2), np.split(SIZES, 2), strict=True)
+    expected = [oracle.all_three(lhs, w, cotangent, sizes)[2] for w, sizes in halves]
+    oracle.assert_exact(jax.jit(gradient)(*operands), [np.concatenate(expected)])
+
+
 @pytest.mark.parametrize("dot", PRODUCTS[:2])
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
