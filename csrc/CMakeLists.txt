@@ -15,6 +15,18 @@ halfops_add_extension(${launchers} ${host_sources})
 set_target_properties(_kernels PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(_kernels PRIVATE halfops_vendor)
 
+# Parsing the headers takes three seconds a file, so files share translation units. An op's files
+# reuse each other's private names, so each unit takes at most one file from an op.
+set_target_properties(_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(launcher IN LISTS launchers)
+  file(RELATIVE_PATH op "${CMAKE_CURRENT_SOURCE_DIR}" "${launcher}")
+  string(REGEX REPLACE "/.*" "" op "${op}")
+  math(EXPR files_of_${op} "${files_of_${op}} + 1")
+  set_source_files_properties("${launcher}" PROPERTIES UNITY_GROUP kernels${files_of_${op}})
+endforeach()
+file(GLOB handlers */ffi.cc blas/blas.cc module.cc)
+set_source_files_properties(${handlers} PROPERTIES UNITY_GROUP handlers)
+
 # No other chip has the instructions of these kernels, so the chosen architectures do not apply.
 if(platform STREQUAL "cuda" AND NOT skips_hopper)
   file(GLOB hopper_launchers CONFIGURE_DEPENDS */sm90/*.cu)

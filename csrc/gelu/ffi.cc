@@ -12,7 +12,7 @@
 #include "gpu/vendor.h"
 #include "handler.h"
 
-namespace halfops {
+namespace halfops::gelu {
 namespace {
 
 constexpr const char* kOp = "fast_gelu";
@@ -41,7 +41,7 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs oper
     all_fit = all_fit && ToDType(buffer.element_type()) == type && HasShape(buffer, shape);
     return buffer.untyped_data();
   };
-  gelu::Problem p{*dtype, approximate, sizes[0], sizes[1], sizes[2], {}};
+  Problem p{*dtype, approximate, sizes[0], sizes[1], sizes[2], {}};
   const auto like_x = [&](auto buffer) { return data(buffer, p.dtype, {p.batch, p.rows, p.n}); };
 
   p.arrays.x = x.untyped_data();
@@ -49,7 +49,7 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs oper
   if (has_gate) p.arrays.gate = like_x(operand());
   if (kBackward) p.arrays.cotangent = like_x(operand());
   if (wants_x) p.arrays.result = like_x(result());
-  gelu::BiasGradient gradient{};
+  BiasGradient gradient{};
   if (wants_bias) {
     const ffi::AnyBuffer sums = result();
     gradient.dtype = ToDType(sums.element_type()).value_or(DType::kFloat32);
@@ -62,7 +62,7 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer x, ffi::RemainingArgs oper
     gradient.scratch = static_cast<float*>(data(scratch, DType::kFloat32, {gradient.scratch_size}));
   }
   if (!all_fit) return Mismatch();
-  return ToError(kOp, gelu::Launch(p, wants_bias ? &gradient : nullptr, stream));
+  return ToError(kOp, Launch(p, wants_bias ? &gradient : nullptr, stream));
 }
 
 // The forward pass writes its value where the backward pass writes the gradient of x.
@@ -87,4 +87,4 @@ HALFOPS_CUSTOM_CALL(
     Binding().Attr<bool>("wants_x").Attr<bool>("wants_bias").Attr<bool>("wants_gate"));
 
 }  // namespace
-}  // namespace halfops
+}  // namespace halfops::gelu

@@ -10,7 +10,7 @@
 #include "handler.h"
 #include "top_k/top_k.h"
 
-namespace halfops {
+namespace halfops::top_k {
 namespace {
 
 constexpr const char* kOp = "top_k";
@@ -76,10 +76,10 @@ ffi::Error Execute(gpu::Stream stream, ffi::AnyBuffer operand, ffi::RemainingArg
       .sorted = sorted,
   };
   auto* bytes = static_cast<std::byte*>(scratch->untyped_data());
-  const top_k::Problem problem = {
+  const Problem problem = {
       view,         static_cast<uint32_t>(k), values->untyped_data(), indices->typed_data(), bytes,
       scratch_bytes};
-  return ToError(kOp, top_k::TopK(problem, stream));
+  return ToError(kOp, TopK(problem, stream));
 }
 
 auto Binding() {
@@ -99,4 +99,4 @@ HALFOPS_CUSTOM_CALL(jax_halfops_top_k_v1, kExecuteSorted, Binding());
 HALFOPS_CUSTOM_CALL(jax_halfops_top_k_v2, Execute, Binding().Attr<bool>("sorted"));
 
 }  // namespace
-}  // namespace halfops
+}  // namespace halfops::top_k
