@@ -74,7 +74,10 @@ def _sort_is_faster(keys: Any, axis: int, payloads: Sequence[Any]) -> bool:
         return False
     if payloads and keys.dtype in arguments.NATIVE_DTYPES:  # XLA widens such keys, or has no CUB.
         return True
-    return keys.dtype.itemsize > 1 and (size <= 16 * n or n <= 4096)
+    # From JAX 0.12.2, XLA sorts such a row of 16-bit keys in shared memory, which beats ours.
+    if n <= 4096:
+        return keys.dtype.itemsize == 4
+    return keys.dtype.itemsize > 1 and size <= 16 * n
 
 
 def _is_last(x: Any, axis: int) -> bool:

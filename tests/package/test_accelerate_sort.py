@@ -207,6 +207,7 @@ def test_other_calls_get_the_stock_program(call):
         (jnp.sort, "float32", (2, 2**23), (2, 2**25)),  # One row would need too much memory.
         (jnp.argsort, "int32", (512, 4096), (512, 4097)),
         (jnp.argsort, "uint8", (512, 1024), (512, 1025)),
+        (jnp.sort, "float16", (512, 1024), (512, 1025)),
         (jnp.argsort, "float16", (512, 2**16), (1, 2**20)),
         (lambda x: lax.top_k(x, 2), "float16", (512, 3), (512, 2)),
         (lambda x: lax.top_k(x, 1000), "int32", (8, 16000), (8, 15999)),
