@@ -46,7 +46,7 @@ def sorted_by_group(
     return places, sizes
 
 
-def _as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: Any) -> jax.Array:
+def as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: Any) -> jax.Array:
     """Each operand has a leading batch axis, except weights and biases that are shared."""
     lhs, rhs, sizes, local_groups, *bias = sharding.vary_alike(*operands)
     (batch, m, k), groups = lhs.shape, local_groups.shape[1]
@@ -89,9 +89,14 @@ def _with_own_biases(
 
 
 def batch(
-    product: Product, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+    product: Product,
+    of_members: Product,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    **params: Any,
 ) -> tuple[jax.Array, int]:
-    """On Explicit axes, each device takes its members whole."""
+    """`of_members` takes operands as `as_one` does. On Explicit axes, each device takes its members
+    whole."""
     is_gradient = params["spec"].kind == Kind.WEIGHT_GRADIENT
     shares_weights = dims[1] is None and not is_gradient
     if shares_weights and any(dim is not None for dim in dims[4:]):
@@ -100,17 +105,17 @@ def batch(
     labels = [["batch", *[None] * (x.ndim - 1)] for x in stacked]
     for i in [1, *range(4, len(operands))] * shares_weights:
         stacked[i], labels[i] = operands[i], [None] * operands[i].ndim
-    as_one = functools.partial(_as_one, product, **params)
+    whole = functools.partial(of_members, **params)
     avals = list(map(jax.typeof, stacked))
     if not sharding.is_sharded(*avals):
-        return as_one(*stacked), 0
+        return whole(*stacked), 0
     split = sharding.split(
         sharding.Labels(labels, [["batch", *[None] * (2 + is_gradient)]]), *avals
     )
 
     def on_shard(*shards: jax.Array) -> list[jax.Array]:
         lhs, rhs, *groups = sharding.vary_alike(*shards)
-        return [as_one(lhs, rhs.astype(avals[1].dtype), *groups)]
+        return [whole(lhs, rhs.astype(avals[1].dtype), *groups)]
 
     stacked[1] = split.summable(stacked[1])  # The gradient of shared weights is such a sum.
     with jax.disable_jit(False):  # Only under `jit` does `shard_map` take a type's mesh.

@@ -23,6 +23,7 @@ _BYTES_PER_US = 2.6e6
 _LAUNCH_US = 2.0
 _CPU_LAUNCH_US = 0.02  # On the scale of a GPU that is a hundred times faster.
 _SYNCHRONISATION_LAUNCHES = 10  # XLA reads the predicate of a `cond` back to the host.
+_SORTING_LAUNCHES = 10  # To make one product of a batch.
 _SMALL_COPY_BYTES = 32 << 20
 
 
@@ -47,6 +48,7 @@ class Workload(NamedTuple):
     launch_us: float
     is_inexact: bool
     is_symbolic: bool
+    members: int = 1  # Of a batch of such products, which share their launches and their scratch.
 
     @classmethod
     def of(cls, lhs: Any, rhs: Any, groups: Any, spec: Spec, on_gpu: bool = True) -> Self:
@@ -83,6 +85,9 @@ class Workload(NamedTuple):
         a, b, c = self.itemsizes
         return self.m * self.k * a, self.groups * self.k * self.n * b, self.m * self.n * c
 
+    def among(self, members: int) -> Self:
+        return self._replace(members=members, launch_us=self.launch_us / members)
+
     def passes_us(self, launches: int, moved: float) -> float:
         return launches * self.launch_us + moved / _BYTES_PER_US
 
@@ -101,6 +106,12 @@ def stock_us(w: Workload) -> float:
     copies = masked_bytes(w)
     product = w.gemm_us(w.groups * w.flop, copies + matrices + wide * (not w.is_gradient))
     return w.passes_us(2, copies + copies / w.groups) + product
+
+
+def sorting_us(w: Workload) -> float:
+    """Of the copies that make this one product of a batch."""
+    rows, _, wide = w.bytes
+    return w.passes_us(_SORTING_LAUNCHES, 2 * (rows + wide))
 
 
 def _all_groups_us(w: Workload) -> float:
@@ -141,7 +152,7 @@ def tile_height(w: Workload) -> int:
 def xla_methods_us(w: Workload) -> dict[Method, float]:
     """Of the methods whose copies for each group, if they make any, are small."""
     times: dict[Method, float] = {"tiled": _tiled_us(w, tile_height(w))}
-    room = 0 if w.is_symbolic else max(_SMALL_COPY_BYTES, 2 * sum(w.bytes))
+    room = 0 if w.is_symbolic else max(_SMALL_COPY_BYTES / w.members, 2 * sum(w.bytes))
     if masked_bytes(w) <= room:
         checks = w.is_inexact and not w.is_gradient
         check_us = w.passes_us(2 + _SYNCHRONISATION_LAUNCHES, w.bytes[1])

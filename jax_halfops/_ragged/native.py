@@ -162,12 +162,18 @@ def estimate_us(lhs: Any, rhs: Any, groups: Any, spec: Spec) -> float:
     return w.passes_us(1, 6 * halves) + cost.kernel_us(w._replace(itemsizes=(4, 4, 4)))
 
 
+def may_leave_to_xla(lhs: Any, rhs: Any, groups: Any, spec: Spec) -> bool:
+    """Not if XLA would copy the matrices to cut its sums, or keep fewer bits than the kernels."""
+    w = cost.Workload.of(lhs, rhs, groups, spec)
+    needs_copies = not w.is_gradient and w.k > cost.LONGEST_RUN and w.groups > 1
+    return not (w.is_symbolic or needs_copies or _splits_float32(lhs, rhs, spec))
+
+
 def _xla_is_faster(lhs: Any, rhs: Any, groups: Any, spec: Spec) -> bool:
     """The estimates are rough, so the kernels get the benefit of the doubt."""
-    w = cost.Workload.of(lhs, rhs, groups, spec)
-    needs_copies = not w.is_gradient and w.k > cost.LONGEST_RUN and w.groups > 1  # To cut its sums.
-    if w.is_symbolic or needs_copies or _splits_float32(lhs, rhs, spec):
+    if not may_leave_to_xla(lhs, rhs, groups, spec):
         return False
+    w = cost.Workload.of(lhs, rhs, groups, spec)
     return 1.25 * min(cost.xla_methods_us(w).values()) < estimate_us(lhs, rhs, groups, spec)
 
 

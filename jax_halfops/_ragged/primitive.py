@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,8 @@ from jax_halfops._core import lowering, propagation, sharding, storage
 from jax_halfops._core.arguments import Implementation
 from jax_halfops._core.dtypes import widened
 from jax_halfops._core.primitive import define, expose_to_checkify
-from jax_halfops._ragged import auto_axes, batching, layout, native, orientation, xla
+from jax_halfops._ragged import auto_axes, batching, layout, members, native, orientation, xla
+from jax_halfops._ragged.batching import Product
 from jax_halfops._ragged.bias import spread
 from jax_halfops._ragged.layout import Kind, Spec
 
@@ -68,7 +69,7 @@ def _sharded(split: sharding.Split, *operands: jax.Array, spec: Spec, **params: 
 
 
 def by_rows(
-    mesh: Any, axes: sharding.Axes, bind: Callable[..., jax.Array], *operands: jax.Array, spec: Spec
+    mesh: Any, axes: sharding.Axes, bind: Product, *operands: jax.Array, spec: Spec
 ) -> jax.Array:
     """Calls `bind`, a product, on each device's rows along Auto axes."""
     rows = [0, 1] if spec.kind == Kind.WEIGHT_GRADIENT else [0]
@@ -98,7 +99,7 @@ def _rewrite(ctx: Any, *, spec: Spec, implementation: Any) -> Any:
     return divided
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+def _jvp(product: Product, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     (lhs, rhs, *groups), result = primals[:4], product(*primals, **params)
     terms = [
         product(*pair, *groups, **params)
@@ -110,7 +111,9 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
     return result, functools.reduce(jnp.add, terms)
 
 
-def _transpose(ct: Any, lhs: Any, rhs: Any, *groups: Any, spec: Spec, **params: Any) -> list[Any]:
+def _transpose(
+    product: Product, ct: Any, lhs: Any, rhs: Any, *groups: Any, spec: Spec, **params: Any
+) -> list[Any]:
     """`_jvp` binds no bias, so `groups` has one only under `jax.linear_transpose`."""
     if len(groups) > 2:
         raise NotImplementedError(
@@ -130,13 +133,34 @@ def _transpose(ct: Any, lhs: Any, rhs: Any, *groups: Any, spec: Spec, **params: 
     return results
 
 
+def _of_members(*operands: jax.Array, **params: Any) -> jax.Array:
+    if members.beat_sorting(*operands, **params):
+        return expose_to_checkify(_members_p.bind(*sharding.vary_alike(*operands), **params))
+    return batching.as_one(product, *operands, **params)
+
+
+def _batch_members(operands: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
+    as_one = functools.partial(batching.as_one, product, **params)
+    return jax.vmap(as_one, tuple(dims))(*operands), 0
+
+
+_members_p = define(
+    "ragged_dot",
+    "halfops_ragged_dot_members",
+    abstract_eval=members.abstract_eval,
+    batch=_batch_members,
+    jvp=functools.partial(_jvp, _of_members),
+    transpose=functools.partial(_transpose, _of_members),
+    labels=members.labels,
+    xla=members.product,
+)
 _product_p = define(
     "ragged_dot",
     "halfops_ragged_dot",
     abstract_eval=_abstract_eval,
-    batch=functools.partial(batching.batch, product),
-    jvp=_jvp,
-    transpose=_transpose,
+    batch=functools.partial(batching.batch, product, _of_members),
+    jvp=functools.partial(_jvp, product),
+    transpose=functools.partial(_transpose, product),
     labels=_labels,
     sharded=_sharded,
     rewrite=_rewrite,

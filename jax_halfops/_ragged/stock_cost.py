@@ -15,7 +15,6 @@ from jax_halfops._ragged.layout import Kind, Spec
 _MARGIN_US = 2  # XLA's smallest kernels finish sooner than the estimates say.
 # By how much an estimate of ours may be too low: the kernels', and that of any other way.
 _ROUGH, _VERY_ROUGH = 1.4, 2
-_SORTING_LAUNCHES = 10  # To make one product of a batch.
 _LINK_BYTES_PER_US = 3e5  # NVLink's, in a collective.
 _COLLECTIVE_US = 20
 
@@ -62,10 +61,9 @@ def _stock_us(call: Call) -> float:
 def _ours_us(call: Call) -> float:
     whole = call.resized(call.batch * call.lhs.shape[0], call.batch * call.groups)
     w = whole.workload
-    rows, matrices, wide = w.bytes
-    copies_us = w.passes_us(1, 2 * matrices) * call.copies_matrices
+    copies_us = w.passes_us(1, 2 * w.bytes[1]) * call.copies_matrices
     if call.batch > 1:
-        copies_us += _ROUGH * w.passes_us(_SORTING_LAUNCHES, 2 * (rows + wide))
+        copies_us += _ROUGH * cost.sorting_us(w)
     if call.is_narrow:
         # These kernels do not cut a long sum into parts, so they wait on all of it.
         return copies_us + _VERY_ROUGH * max(cost.kernel_us(w), w.k / cost.TERMS_PER_US)

@@ -36,7 +36,9 @@ def _all_groups(x: Operands) -> jax.Array:
     )
 
 
-def _masked(x: Operands, shape: tuple[int, ...], workload: cost.Workload) -> jax.Array:
+def _masked(
+    x: Operands, shape: tuple[int, ...], workload: cost.Workload, matrices: jax.Array
+) -> jax.Array:
     """Gives each group a copy of the rows, in which those of other groups are zero."""
     rows = lax.iota(jnp.int32, x.lhs.shape[0])[None]
     is_member = ((rows >= x.bounds[:-1, None]) & (rows < x.bounds[1:, None]))[..., None]
@@ -56,8 +58,22 @@ def _masked(x: Operands, shape: tuple[int, ...], workload: cost.Workload) -> jax
     if not workload.is_inexact:
         return as_one_product()
     # Zero times an infinite weight would put a NaN into the rows of the other groups.
-    is_finite = jnp.isfinite(x.rhs).all()
+    is_finite = jnp.isfinite(matrices).all()
     return lax.cond(is_finite, as_one_product, lambda: tiled.product(x, shape, workload))
+
+
+def by_method(
+    method: cost.Method,
+    x: Operands,
+    shape: tuple[int, ...],
+    workload: cost.Workload,
+    matrices: jax.Array,
+) -> jax.Array:
+    """Under `vmap`, `matrices` are those of all members, so that all take the same branch."""
+    with jax.named_scope(f"ragged_dot_{method}"):
+        if method == "masked":
+            return _masked(x, shape, workload, matrices)
+        return _all_groups(x) if method == "all_groups" else tiled.product(x, shape, workload)
 
 
 def product(
@@ -78,8 +94,4 @@ def product(
         return _finish_rows(x, lambda _: x.zeros(shape, jnp.result_type(bias)))
     workload = cost.Workload.of(lhs, rhs, x.groups, spec, site.platform in extension.GPU_PLATFORMS)
     times = cost.xla_methods_us(workload)
-    method = min(times, key=times.__getitem__)
-    with jax.named_scope(f"ragged_dot_{method}"):
-        if method == "all_groups":
-            return _all_groups(x)
-        return (_masked if method == "masked" else tiled.product)(x, shape, workload)
+    return by_method(min(times, key=times.__getitem__), x, shape, workload, rhs)

@@ -78,6 +78,22 @@ def test_the_xla_form_makes_no_large_copy_for_each_group(shape):
     assert memory.temp_size_in_bytes < 4 * m * (k + n) * 2 + (1 << 30)
 
 
+@needs_the_kernel
+@pytest.mark.parametrize(
+    ("shape", "options", "sorts"),
+    [
+        ((1000, 5000, 8, 2), {}, False),
+        ((1000, 5000, 8, 2), {"implementation": "native"}, True),
+        ((4096, 1024, 512, 16), {}, True),
+    ],
+    ids=["narrow", "asked for", "wide"],
+)
+def test_a_vmap_sorts_its_rows_only_where_that_pays(shape, options, sorts):
+    batch = (x.update(shape=(2, *x.shape)) for x in operands(*shape))
+    text = lowered(jax.vmap(functools.partial(both_passes.__wrapped__, **options)), *batch)
+    assert ("jax_halfops_order_v1" in targets(text)) == sorts
+
+
 def test_the_gradient_of_weights_that_a_batch_shares_is_made_once():
     lhs, rhs, _, sizes = operands(512, groups=7)
 

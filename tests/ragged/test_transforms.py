@@ -120,6 +120,17 @@ def test_derivatives_of_any_order(implementation):
     jax.tree.map(assert_equal, ours, expected)
 
 
+def test_derivatives_of_any_order_of_a_vmap(implementation):
+    rng = np.random.default_rng(0)
+    point = [oracle.whole(rng, (BATCH, *shape), F16, 1) for shape in [(M, K), (GROUPS, K, N)]]
+    call = jax.vmap(lambda x, w: ho.ragged_dot(x, w, SIZES, implementation=implementation))
+    ours = jax.jit(functools.partial(derivatives, jax.checkpoint(call)))(*point)
+    wide = (x.astype(F32) for x in point)
+    jax.tree.map(
+        assert_equal, ours, jax.jit(functools.partial(derivatives, jax.vmap(dense)))(*wide)
+    )
+
+
 def test_a_scan_of_checkpointed_layers(implementation):
     rng = np.random.default_rng(0)
     x, weights = oracle.whole(rng, (M, K), F16, 1), oracle.whole(rng, (2, GROUPS, K, K), F16, 1)

@@ -8,7 +8,7 @@ import pytest
 from dot.oracle import BF16, F16, F32, wide
 
 import jax_halfops as ho
-from jax_halfops._ragged import cost, tiled
+from jax_halfops._ragged import cost, members, tiled
 from ragged import oracle
 
 # The method, then for tiles their height and the scratch of a step.
@@ -50,6 +50,30 @@ def test_any_sizes_give_exact_sums_and_keep_a_nan_in_its_group(both_passes):
         given = *operands, bias, oracle.random_sizes(rng, 61, 8), np.int32(rng.integers(3))
         with np.errstate(invalid="ignore"):
             oracle.assert_exact(both_passes(*given), oracle.with_bias(*given))
+
+
+@pytest.mark.parametrize("method", ["masked", "all_groups", "sorted"])
+def test_each_way_to_run_a_vmap_is_exact_and_keeps_a_nan_in_its_member(method, monkeypatch):
+    monkeypatch.setattr(members, "beat_sorting", lambda *_, **__: method != "sorted")
+    monkeypatch.setattr(
+        members, "_methods_us", lambda w, _: {"masked" if w.is_gradient else method: 0}
+    )
+    jax.clear_caches()
+    rng = np.random.default_rng(0)
+    each = [oracle.operands(rng, 37, 9, 14, 5, F16) for _ in range(3)]
+    lhs, rhs, cotangent = map(np.stack, zip(*each, strict=True))
+    call = jax.jit(jax.vmap(functools.partial(oracle.both_passes, implementation="xla")))
+    for i in range(40):
+        if i == 20:
+            lhs[0, 7, 2] = cotangent[2, 30, 1] = np.nan
+            rhs[1, 4, 3, 5] = lhs[2, 36, 0] = np.inf
+        sizes = np.stack([oracle.random_sizes(rng, 37, 7) for _ in range(3)])
+        given = lhs, rhs, cotangent, sizes, rng.integers(3, size=3, dtype=np.int32)
+        with np.errstate(invalid="ignore"):
+            expected = zip(*map(oracle.all_three, *given), strict=True)
+            oracle.assert_exact(call(*given), map(np.stack, expected))
+    assert ("ragged_dot_members" in str(call.trace(*given).jaxpr)) == (method != "sorted")
+    jax.clear_caches()
 
 
 def test_integers_with_a_bias(both_passes):
