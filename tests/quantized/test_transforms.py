@@ -138,10 +138,12 @@ def test_scales_and_fp8_values_get_their_gradients(storage):
 
 
 @pytest.mark.parametrize("transpose", [True, False])
-def test_a_plain_fp8_rhs_gets_its_gradient(transpose):
+@pytest.mark.parametrize("wish", [None, "xla"], ids=["cast", "unpacked"])
+def test_a_plain_fp8_rhs_gets_its_gradient(transpose, wish):
     case = Product(PLAIN[1], 6, 16, 32, 2, transpose=transpose)
     (lhs, rhs, cotangent, *_), sizes = case.draw(np.random.default_rng(0)), np.int32([2, 4])
-    _, pullback = jax.vjp(lambda w: ho.ragged_dot(lhs, w, sizes, transpose_rhs=transpose), rhs)
+    options = {"transpose_rhs": transpose, "implementation": wish}
+    _, pullback = jax.vjp(lambda w: ho.ragged_dot(lhs, w, sizes, **options), rhs)
     exact = ragged.outer(*((cotangent, lhs) if transpose else (lhs, cotangent)), sizes, 2)
     ragged.assert_exact(pullback(cotangent), [exact])
 

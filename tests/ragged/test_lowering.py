@@ -12,6 +12,7 @@ from lowering import lowered, targets
 
 import jax_halfops as ho
 from jax_halfops._core import extension
+from jax_halfops._quantized import native as quantized
 from jax_halfops._ragged import native
 from jax_halfops._ragged.layout import Kind
 from jax_halfops._ragged.native import TARGET
@@ -49,6 +50,13 @@ def test_both_passes_are_three_calls_and_no_copy():
 def test_which_types_run_the_kernel(dtype, result, options, calls):
     call = functools.partial(both_passes.__wrapped__, preferred_element_type=result, **options)
     assert len(targets(lowered(call, *operands(dtype=dtype, result=result)))) == calls
+
+
+@needs_the_kernel
+@pytest.mark.parametrize(("groups", "target"), [(8, TARGET), (9, quantized.TARGET)])
+def test_only_small_one_byte_matrices_are_cast(groups, target):
+    lhs, rhs, _, sizes = operands(k=512, n=512, groups=groups)
+    assert targets(lowered(ho.ragged_dot, lhs, rhs.update(dtype=np.int8), sizes)) == [target]
 
 
 @needs_the_kernel
