@@ -111,6 +111,9 @@ NAMED = [
     Point("fwd", "bfloat16 by int8", 4096, 2048, 768, 32),
     Point("fwd", "bfloat16", 8, 2048, 768, 32, "transposed"),
     Point("all", "bfloat16", 2048, 1024, 512, 16, "vmap"),
+    Point("dlhs", "float32", 1000, 5001, 8, 3, "vmap"),
+    Point("drhs", "bfloat16", 128, 256, 1024, 64, "cast"),
+    Point("fwd", "bfloat16 by int8", 131072, 32, 16, 2),
 ]
 
 

@@ -61,7 +61,8 @@ def _stock_us(call: Call) -> float:
 def _ours_us(call: Call) -> float:
     whole = call.resized(call.batch * call.lhs.shape[0], call.batch * call.groups)
     w = whole.workload
-    copies_us = w.passes_us(1, 2 * w.bytes[1]) * call.copies_matrices
+    # XLA may fuse a cast of a gradient into its own product, but not into ours.
+    copies_us = w.passes_us(1, 2 * w.bytes[1]) * (call.copies_matrices or w.is_gradient)
     if call.batch > 1:
         copies_us += _ROUGH * cost.sorting_us(w)
     if call.is_narrow:

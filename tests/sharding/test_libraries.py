@@ -311,3 +311,12 @@ def test_a_program_on_auto_axes_survives_export():
     assert names(program) == ["ragged_dot_v2"] * 3
     assert received(program) == {"reduce-scatter": MATRICES // 4, "all-gather": MATRICES}
     assert scratch(program) < 2e9
+
+
+@pytest.mark.parametrize(("m", "is_ours"), [(128, False), (4096, True)])
+def test_a_gradient_of_few_rows_stays_with_jax_since_it_can_fuse_a_cast(m, is_ours):
+    def gradient(x, w, cotangent, sizes):
+        return jax.vjp(lambda w: lax.ragged_dot(x, w.astype(x.dtype), sizes), w)[1](cotangent)
+
+    operands = array(m, 256), array(64, 256, 1024, dtype="float32"), array(m, 1024)
+    assert bool(names(compiled(gradient, *operands, array(64, dtype="int32")))) == is_ours
