@@ -45,6 +45,15 @@ def test_training_into_donated_results_stays_within_its_memory(row, most):
     assert planned.temp_size_in_bytes + planned.output_size_in_bytes <= most * 1e6
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="earlier JAX needs no such option")
+def test_the_manuals_option_keeps_undonated_results_within_that_memory():
+    row, most = ROWS[2], MOST_MEGABYTES[2]  # Without the option, it is the farthest over.
+    option = {"xla_gpu_experimental_temp_buffer_mode": "TEMPS_MAY_SHARE_OUTPUTS"}
+    program = for_an_h100(cases.program(row), types_of(row), compiler_options=option)
+    planned = program.memory_analysis()
+    assert planned.temp_size_in_bytes + planned.output_size_in_bytes <= most * 1e6
+
+
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_with_no_donation_scratch_holds_what_the_second_product_needs(row):
     """That is the pre-activation, the activation and the experts' outputs. The allowance is for the

@@ -204,7 +204,7 @@ def test_on_auto_axes_each_device_multiplies_its_own_rows(dot, weights, reshardi
     like = tuple(x.sharding for x in (operands[0], *operands[:2]))
     program = compiled(trained(dot), *operands, out_shardings=like)
     assert [call.operands[0].shape[0] for call in hlo.calls(program)] == [M // 4] * 3
-    assert received(program) - received(forward) == {"reduce-scatter": MATRICES // 4} | resharding
+    assert received(program) == {**received(forward), "reduce-scatter": MATRICES // 4, **resharding}
     # The float32 gradient, a quarter of its sum, and the matrices if they must be gathered.
     assert scratch(program) < (4 + 1 + 2 * bool(weights)) * MATRICES + 2**20
 
