@@ -15,13 +15,10 @@ from jax_halfops._core.arguments import Implementation
 from jax_halfops._quantized import matrices
 from jax_halfops._quantized.matrices import Matrices, Quantized, describe
 from jax_halfops._quantized.primitive import product
-from jax_halfops._ragged import native
+from jax_halfops._ragged import native, one_byte
 from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec
 
 _OP = "ragged_dot"
-# Casting this many one-byte weights takes a few microseconds. The kernels for halves then serve
-# narrow sides and long sums, on which those that unpack are several times slower.
-_MOST_CAST = 2 << 20
 
 
 def ragged_dot(
@@ -43,7 +40,7 @@ def ragged_dot(
     Args:
       lhs: `[m, k]`.
       rhs: `[g, k, n]`, or `Quantized` matrices with `transpose_rhs`. Beside a half `lhs`, int8 and
-        float8_e4m3fn are read as they are, unless they are small.
+        float8_e4m3fn are read as they are, unless a cast is faster.
       group_sizes: integers, which may be traced. The first `group_sizes[0]` rows meet `rhs[0]`, and
         so on. A negative size counts as 0, and groups stop at row m.
       precision: as in `jax.lax`. Half operands lose nothing at any. By default a GPU may round
@@ -153,7 +150,7 @@ def _widened_bias(bias: jax.Array, rhs: Matrices, spec: Spec) -> jax.Array:
 
 
 def _promoted(
-    lhs: jax.Array, rhs: Matrices, preferred: Any, implementation: Implementation
+    lhs: jax.Array, rhs: Matrices, kind: Kind, preferred: Any, implementation: Implementation
 ) -> tuple[jax.Array, Matrices]:
     """Operands of one dtype, or float rows with matrices that the product unpacks."""
     gives_floats = preferred is None or jnp.issubdtype(preferred, jnp.floating)
@@ -165,11 +162,8 @@ def _promoted(
                 f"{describe(lhs)} with preferred_element_type={preferred}; use bfloat16"
             )
         return lhs, rhs
-    is_narrow = rhs.dtype in (jnp.int8, jnp.float8_e4m3fn)
-    if is_narrow and has_floats and gives_floats and lhs.dtype.itemsize == 2:
-        is_fixed = not any(map(jax.export.is_symbolic_dim, rhs.shape[1:]))
-        is_small = implementation is None and arguments.estimate(rhs.size) <= _MOST_CAST
-        return lhs, matrices.unscaled(rhs) if is_fixed and not is_small else rhs.astype(lhs.dtype)
+    if rhs.dtype in one_byte.DTYPES and has_floats and gives_floats and lhs.dtype.itemsize == 2:
+        return lhs, one_byte.operand(lhs, rhs, kind, implementation)
     common = dtypes.operand_dtype(_OP, lhs, rhs, preferred)
     return lhs.astype(common), rhs.astype(common)
 
@@ -202,7 +196,7 @@ def _ragged_dot(
 ) -> jax.Array:
     kind = Kind.TRANSPOSED if transpose_rhs else Kind.PLAIN
     _check(lhs, rhs, sizes, offset, kind)
-    lhs, rhs = _promoted(lhs, rhs, preferred, implementation)
+    lhs, rhs = _promoted(lhs, rhs, kind, preferred, implementation)
     spec = Spec(kind, dtypes.result_dtype(_OP, lhs.dtype, preferred), precision)
     implementation = _implementation(lhs, rhs, spec, implementation)
     local_groups = lax.iota(jnp.int32, rhs.shape[0])

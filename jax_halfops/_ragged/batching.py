@@ -20,13 +20,11 @@ from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec, local_bounds
 Product = Callable[..., jax.Array]
 
 
-def _groups_of_rows(sizes: jax.Array, local_groups: jax.Array, m: Any) -> jax.Array:
+def _groups_of_rows(bounds: jax.Array, m: Any) -> jax.Array:
     """Counted from the first local group. Rows in none of those get -1."""
-    starts = (
-        jnp.zeros_like(sizes, shape=m).at[local_bounds(sizes, local_groups, m)].add(1, mode="drop")
-    )
+    starts = jnp.zeros_like(bounds, shape=m).at[bounds].add(1, mode="drop")
     groups = jnp.cumsum(starts, dtype=jnp.int32) - 1
-    return jnp.where(groups < jnp.asarray(local_groups.size, jnp.int32), groups, -1)
+    return jnp.where(groups < jnp.asarray(bounds.size - 1, jnp.int32), groups, -1)
 
 
 def sorted_by_group(
@@ -37,13 +35,15 @@ def sorted_by_group(
     batch, groups = local_groups.shape
     if arguments.estimate(batch * m) > LONGEST_SIDE:
         raise ValueError(f"ragged_dot: vmap makes {batch * m} rows, over 2^30; use lax.map")
-    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(sizes, local_groups)
+    bounds = jax.vmap(functools.partial(local_bounds, m=m))(sizes, local_groups)
+    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(bounds)
     if are_apart:
         first = lax.iota(jnp.int32, batch)[:, None] * jnp.asarray(groups, jnp.int32)
         chosen, groups = jnp.where(chosen < 0, -1, chosen + first), batch * groups
     params = {"batch_rank": 0, "implementation": implementation}
-    places, _, sizes = order(chosen[..., None], experts=groups, **params)
-    return places, sizes
+    places, *_ = order(chosen[..., None], experts=groups, **params)
+    sizes = jnp.diff(bounds)  # The XLA form of `order` would count them with contended atomics.
+    return places, sizes.ravel() if are_apart else sizes.sum(0, jnp.int32)
 
 
 def as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: Any) -> jax.Array:

@@ -17,8 +17,8 @@ from jax_halfops._ragged.layout import Kind, Spec
 Method = Literal["masked", "all_groups", "tiled"]  # The functions of the XLA form.
 
 LONGEST_RUN = 6144  # That a tensor core may sum in one accumulator; see csrc/ragged/long_sum.h.
-TERMS_PER_US = 150  # Of one sum, in a product that is too small to hide their latency.
 
+_TERMS_PER_US = 150  # Of one sum, in a product that is too small to hide their latency.
 _BYTES_PER_US = 2.6e6
 _LAUNCH_US = 2.0
 _CPU_LAUNCH_US = 0.02  # On the scale of a GPU that is a hundred times faster.
@@ -167,7 +167,7 @@ def _kernel_us(w: Workload, flop: float, rate: float, more_bytes: float = 0) -> 
     sums, up to the length from which they are cut into parts."""
     rows, matrices, wide = w.bytes
     used = 1 if w.is_gradient else -math.expm1(-w.m / w.groups)
-    latency_us = min(w.m if w.is_gradient else w.k, 1500) / TERMS_PER_US
+    latency_us = min(w.m if w.is_gradient else w.k, 1500) / _TERMS_PER_US
     busy_us = w.gemm_us(flop, rows + wide + used * matrices + more_bytes, rate)
     return w.launch_us + max(busy_us, w.launch_us + latency_us)
 
@@ -212,3 +212,11 @@ def pads(w: Workload) -> bool:
 
 def kernel_us(w: Workload) -> float:
     return padded_us(w) if pads(w) else direct_us(w)
+
+
+def unpacking_us(w: Workload) -> float:
+    """Of the kernels that read one-byte matrices; see csrc/moe/variants.h. They have no narrow
+    tiles, and share a sum among warps only if its group has few rows."""
+    warps = max(1, min(16 * w.groups // w.m, 6))
+    latency_us = 2 * w.launch_us + w.k / (85 * warps)
+    return max(latency_us, (1.2 if w.n > 64 else 2.5) * kernel_us(w))

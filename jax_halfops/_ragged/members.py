@@ -31,7 +31,7 @@ def _methods_us(w: cost.Workload, members: int) -> dict[cost.Method, float]:
     return {method: members * us for method, us in each.items() if method != "tiled"}
 
 
-def beat_sorting(
+def can_map(
     lhs: jax.Array,
     rhs: jax.Array,
     sizes: jax.Array,
@@ -46,9 +46,13 @@ def beat_sorting(
     is_symbolic = any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
     if implementation == "native" or bias or shares_matrices or is_symbolic:
         return False
-    if may_be_empty(*shapes):
-        return False
-    w, members = _workload(lhs, rhs, local_groups, spec), len(lhs)
+    return not may_be_empty(*shapes)
+
+
+def beat_sorting(
+    lhs: Any, rhs: Any, _sizes: Any, local_groups: Any, spec: Spec, implementation: Implementation
+) -> bool:
+    w, members = _workload(lhs, rhs, local_groups, spec), lhs.shape[0]
     whole = w._replace(m=members * w.m, groups=members * w.groups)
     ways_us = list(cost.xla_methods_us(whole).values())
     if implementation is None and native.takes(lhs, rhs, spec):

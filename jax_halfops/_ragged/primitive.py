@@ -81,12 +81,16 @@ def by_rows(
     return y.astype(spec.dtype)
 
 
+def _is_stored_transposed(ctx: Any, spec: Spec) -> bool:
+    matrices = ctx.avals_out[0] if spec.kind == Kind.WEIGHT_GRADIENT else ctx.avals_in[1]
+    is_oriented = lowering.is_lowering_ours.get()  # Our own functions have seen to that.
+    return not is_oriented and storage.of(ctx, matrices).is_transposed
+
+
 def _rewrite(ctx: Any, *, spec: Spec, implementation: Any) -> Any:
     bind = functools.partial(product, implementation=implementation)
     is_gradient = spec.kind == Kind.WEIGHT_GRADIENT
-    matrices = ctx.avals_out[0] if is_gradient else ctx.avals_in[1]
-    is_oriented = lowering.is_lowering_ours.get()  # Our own functions have seen to that.
-    if not is_oriented and storage.of(ctx, matrices).is_transposed:
+    if _is_stored_transposed(ctx, spec):
         return functools.partial(orientation.on_transposes, bind, spec=spec)
     mesh = auto_axes.mesh_of(ctx)
     if mesh is None or not (axes := auto_axes.dividing(mesh, ctx.avals_in[0].shape[0])):
@@ -134,9 +138,19 @@ def _transpose(
 
 
 def _of_members(*operands: jax.Array, **params: Any) -> jax.Array:
-    if members.beat_sorting(*operands, **params):
+    if members.can_map(*operands, **params):
         return expose_to_checkify(_members_p.bind(*sharding.vary_alike(*operands), **params))
     return batching.as_one(product, *operands, **params)
+
+
+def _sort_members(ctx: Any, *, spec: Spec, implementation: Any) -> Any:
+    """This is decided after differentiation, since a gradient may suit the other way."""
+    if members.beat_sorting(*ctx.avals_in, spec=spec, implementation=implementation):
+        return None
+    as_one = functools.partial(batching.as_one, product, implementation=implementation)
+    if _is_stored_transposed(ctx, spec):
+        return functools.partial(orientation.on_transposes, as_one, spec=spec)
+    return functools.partial(as_one, spec=spec)
 
 
 def _batch_members(operands: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
@@ -152,6 +166,7 @@ _members_p = define(
     jvp=functools.partial(_jvp, _of_members),
     transpose=functools.partial(_transpose, _of_members),
     labels=members.labels,
+    rewrite=_sort_members,
     xla=members.product,
 )
 _product_p = define(

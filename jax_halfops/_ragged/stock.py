@@ -16,7 +16,7 @@ from jax_halfops._core.verdict import Left, Taken, Verdict
 from jax_halfops._quantized import native as quantized
 from jax_halfops._quantized.matrices import unscaled
 from jax_halfops._quantized.primitive import product_of_arrays
-from jax_halfops._ragged import auto_axes, native, orientation, stock_cost
+from jax_halfops._ragged import auto_axes, native, one_byte, orientation, stock_cost
 from jax_halfops._ragged import primitive as plain
 from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec
 from jax_halfops._ragged.stock_cost import Call
@@ -25,7 +25,7 @@ Product = Callable[..., jax.Array]
 
 # By the summed dimensions of lhs and rhs, the ragged one of lhs, and the group's in rhs.
 _KINDS = {(1, 1, 0, 0): Kind.PLAIN, (1, 2, 0, 0): Kind.TRANSPOSED, (0, 0, 0): Kind.WEIGHT_GRADIENT}
-_HALVES, _NARROW = (jnp.float16, jnp.bfloat16), (jnp.int8, jnp.float8_e4m3fn)
+_HALVES = jnp.float16, jnp.bfloat16
 _USE_SHARD_MAP = "call it in a shard_map over all the axes"
 
 
@@ -68,7 +68,7 @@ def _is_known(precision: Any) -> bool:
 
 def _has_known_dtypes(lhs: Any, rhs: Any, spec: Spec) -> bool:
     gives_own = lhs.dtype in _HALVES and spec.dtype in (lhs.dtype, jnp.float32)
-    if rhs.dtype in _NARROW:
+    if rhs.dtype in one_byte.DTYPES:
         return gives_own and spec.kind != Kind.WEIGHT_GRADIENT
     if lhs.dtype == rhs.dtype != jnp.float32:
         return gives_own
@@ -141,7 +141,7 @@ def replacement(
     lhs, rhs = (jax.ShapeDtypeStruct(x.shape[len(batch) :], x.dtype) for x in operands[:2])
     if not _has_known_dtypes(lhs, rhs, spec):
         return Left(f"we have no kernel from these dtypes to {spec.dtype}")
-    target = quantized.TARGET if rhs.dtype in _NARROW else native.TARGET
+    target = quantized.TARGET if rhs.dtype in one_byte.DTYPES else native.TARGET
     if extension.PLATFORM and target not in extension.TARGETS:
         return Left("this build has no such kernel")
     shapes, members = [x.shape for x in operands], math.prod(batch)
@@ -155,7 +155,7 @@ def replacement(
 
     gradient = jax.ShapeDtypeStruct((*batch, groups, *result.shape[-2:]), result.dtype)
     is_transposed, needs_copy = storage.of(ctx, gradient if is_gradient else operands[1])
-    if rhs.dtype in _NARROW:
+    if rhs.dtype in one_byte.DTYPES:
         stored = (groups, *rhs.shape[:0:-1]) if is_transposed else rhs.shape
         if not quantized.takes(unscaled(jax.ShapeDtypeStruct(stored, rhs.dtype))):  # pyright: ignore[reportArgumentType]
             return Left("one-byte matrices need fixed sides that are multiples of 16")

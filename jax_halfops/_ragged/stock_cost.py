@@ -66,8 +66,7 @@ def _ours_us(call: Call) -> float:
     if call.batch > 1:
         copies_us += _ROUGH * cost.sorting_us(w)
     if call.is_narrow:
-        # These kernels do not cut a long sum into parts, so they wait on all of it.
-        return copies_us + _VERY_ROUGH * max(cost.kernel_us(w), w.k / cost.TERMS_PER_US)
+        return copies_us + _ROUGH * cost.unpacking_us(w)
     if not call.has_kernel:
         return copies_us + _VERY_ROUGH * min(cost.xla_methods_us(w).values())
     # On wide, aligned halves the kernels are near the hardware's limit.

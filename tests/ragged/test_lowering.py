@@ -53,10 +53,22 @@ def test_which_types_run_the_kernel(dtype, result, options, calls):
 
 
 @needs_the_kernel
-@pytest.mark.parametrize(("groups", "target"), [(8, TARGET), (9, quantized.TARGET)])
-def test_only_small_one_byte_matrices_are_cast(groups, target):
-    lhs, rhs, _, sizes = operands(k=512, n=512, groups=groups)
-    assert targets(lowered(ho.ragged_dot, lhs, rhs.update(dtype=np.int8), sizes)) == [target]
+@pytest.mark.parametrize(
+    ("shape", "is_cast"),
+    [
+        pytest.param((8, 2048, 768, 16), False, id="decoding"),
+        pytest.param((16384, 2048, 768, 16), False, id="a small gain"),
+        pytest.param((16384, 256, 768, 4), True, id="a small gain for a small copy"),
+        pytest.param((16384, 8192, 64, 8), True, id="narrow"),
+        pytest.param((300, 16384, 192, 6), True, id="a long sum"),
+        pytest.param((300, 65536, 192, 6), False, id="a large copy"),
+        pytest.param((8, 2048, 776, 64), True, id="misaligned"),
+    ],
+)
+def test_one_byte_matrices_are_cast_only_where_that_pays(shape, is_cast):
+    lhs, rhs, _, sizes = operands(*shape)
+    text = lowered(ho.ragged_dot, lhs, rhs.update(dtype=np.int8), sizes)
+    assert targets(text) == [TARGET if is_cast else quantized.TARGET]
 
 
 @needs_the_kernel
@@ -100,6 +112,27 @@ def test_a_vmap_sorts_its_rows_only_where_that_pays(shape, options, sorts):
     batch = (x.update(shape=(2, *x.shape)) for x in operands(*shape))
     text = lowered(jax.vmap(functools.partial(both_passes.__wrapped__, **options)), *batch)
     assert ("jax_halfops_order_v1" in targets(text)) == sorts
+
+
+@needs_the_kernel
+def test_a_gradient_of_a_vmap_is_not_sorted_because_its_result_is():
+    batch = [x.update(shape=(2, *x.shape)) for x in operands(800, 7608, 16, 10, F32)]
+
+    def sorts(index):
+        def call(lhs, rhs, cotangent, sizes):
+            y, pullback = jax.vjp(lambda x: jax.vmap(ho.ragged_dot)(x, rhs, sizes), lhs)
+            return (y, *pullback(cotangent))[index]
+
+        return "jax_halfops_order_v1" in targets(lowered(call, *batch))
+
+    assert [sorts(0), sorts(1)] == [True, False]
+
+
+@needs_the_kernel
+def test_a_sorted_vmap_reads_transposed_matrices_as_they_are_stored():
+    lhs, rhs, _, sizes = (x.update(shape=(2, *x.shape)) for x in operands(4096, 512, 512))
+    text = lowered(jax.vmap(lambda x, w, sizes: ho.ragged_dot(x, w.mT, sizes)), lhs, rhs, sizes)
+    assert re.findall(r"kind = (\d)", text) == [str(int(Kind.TRANSPOSED))]
 
 
 def test_the_gradient_of_weights_that_a_batch_shares_is_made_once():

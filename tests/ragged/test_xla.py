@@ -72,7 +72,7 @@ def test_each_way_to_run_a_vmap_is_exact_and_keeps_a_nan_in_its_member(method, m
         with np.errstate(invalid="ignore"):
             expected = zip(*map(oracle.all_three, *given), strict=True)
             oracle.assert_exact(call(*given), map(np.stack, expected))
-    assert ("ragged_dot_members" in str(call.trace(*given).jaxpr)) == (method != "sorted")
+    assert ("stablehlo.sort" in call.lower(*given).as_text()) == (method == "sorted")
     jax.clear_caches()
 
 
