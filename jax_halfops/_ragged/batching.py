@@ -15,7 +15,7 @@ from jax_halfops._core import arguments, dtypes, sharding
 from jax_halfops._experts.layout import Role
 from jax_halfops._experts.primitive import move, order
 from jax_halfops._ragged.bias import spread
-from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec, local_bounds
+from jax_halfops._ragged.layout import LONGEST_SIDE, Kind, Spec, local_bounds, running_total
 
 Product = Callable[..., jax.Array]
 
@@ -27,6 +27,17 @@ def _groups_of_rows(bounds: jax.Array, m: Any) -> jax.Array:
     return jnp.where(groups < jnp.asarray(bounds.size - 1, jnp.int32), groups, -1)
 
 
+def _places_in_order(bounds: jax.Array, m: Any) -> jax.Array:
+    """What `order` gives if members share no group. Only the unused rows move, to the end."""
+    start, used = bounds[:, :1], bounds[:, -1:] - bounds[:, :1]
+    totals = running_total(used[:, 0])[:, None]
+    rows = lax.iota(jnp.int32, m)[None]
+    used_before = totals - used + jnp.clip(rows - start, 0, used)
+    all_before = lax.iota(jnp.int32, bounds.shape[0] * m).reshape(used_before.shape)
+    is_used = (rows >= start) & (rows - start < used)
+    return jnp.where(is_used, used_before, ~(all_before - used_before + totals[-1:]))[..., None]
+
+
 def sorted_by_group(
     sizes: jax.Array, local_groups: jax.Array, m: Any, are_apart: bool, implementation: Any
 ) -> tuple[jax.Array, jax.Array]:
@@ -36,14 +47,12 @@ def sorted_by_group(
     if arguments.estimate(batch * m) > LONGEST_SIDE:
         raise ValueError(f"ragged_dot: vmap makes {batch * m} rows, over 2^30; use lax.map")
     bounds = jax.vmap(functools.partial(local_bounds, m=m))(sizes, local_groups)
-    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(bounds)
-    if are_apart:
-        first = lax.iota(jnp.int32, batch)[:, None] * jnp.asarray(groups, jnp.int32)
-        chosen, groups = jnp.where(chosen < 0, -1, chosen + first), batch * groups
-    params = {"batch_rank": 0, "implementation": implementation}
-    places, *_ = order(chosen[..., None], experts=groups, **params)
     sizes = jnp.diff(bounds)  # The XLA form of `order` would count them with contended atomics.
-    return places, sizes.ravel() if are_apart else sizes.sum(0, jnp.int32)
+    if are_apart:
+        return _places_in_order(bounds, m), sizes.ravel()
+    chosen = jax.vmap(functools.partial(_groups_of_rows, m=m))(bounds)[..., None]
+    places, *_ = order(chosen, experts=groups, batch_rank=0, implementation=implementation)
+    return places, sizes.sum(0, jnp.int32)
 
 
 def as_one(product: Product, *operands: jax.Array, spec: Spec, implementation: Any) -> jax.Array:

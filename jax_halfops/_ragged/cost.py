@@ -23,7 +23,7 @@ _BYTES_PER_US = 2.6e6
 _LAUNCH_US = 2.0
 _CPU_LAUNCH_US = 0.02  # On the scale of a GPU that is a hundred times faster.
 _SYNCHRONISATION_LAUNCHES = 10  # XLA reads the predicate of a `cond` back to the host.
-_SORTING_LAUNCHES = 10  # To make one product of a batch.
+_SORTING_LAUNCHES = 7  # To make one product of a batch.
 _SMALL_COPY_BYTES = 32 << 20
 
 
@@ -117,6 +117,8 @@ def sorting_us(w: Workload) -> float:
 def _all_groups_us(w: Workload) -> float:
     rows, matrices, result = w.bytes
     copied = 0 if w.groups == 1 else w.groups * rows if w.m < w.n else matrices
+    if w.itemsizes[0] == 2 and (w.m % 8 or not w.is_aligned):
+        copied += (rows + w.groups * result) / 2  # XLA sometimes pads these for cuBLAS.
     product = w.gemm_us(w.groups * w.flop, rows + matrices + w.groups * result)
     return w.passes_us(3, 2 * copied + 2 * result) + product
 
@@ -174,21 +176,24 @@ def _kernel_us(w: Workload, flop: float, rate: float, more_bytes: float = 0) -> 
 
 def direct_us(w: Workload) -> float:
     """The kernel that takes any alignment, in tiles of 32 x 32. It stores four columns at a time
-    if n allows, and else one, which is slow."""
+    if n allows, and else one, which is slow. So are a gradient's rows if they are misaligned."""
     k = w.k + (-w.k % 32 if w.is_gradient else -w.k % 16 + 16)
     flop = 2 * (w.m + 16 * min(w.m, w.groups)) * k * (w.n + -w.n % 32)
-    slow_stores = 4 * w.bytes[1 if w.is_gradient else 2] * (w.n % 4 > 0)
+    slowness = 4 if w.n % 4 else 2 if w.is_gradient and w.n % 8 else 0
+    slow_stores = slowness * w.bytes[1 if w.is_gradient else 2]
     return _kernel_us(
         w, flop, 40e6 if w.itemsizes[0] == 2 else 32e6, sum(w.bytes) / 4 + slow_stores
     )
 
 
 def _aligned_us(w: Workload) -> float:
-    """The kernels that need aligned rows. Their epilogue costs about as much as 128 more of k."""
+    """The kernels that need aligned rows. Their epilogue costs about as much as 128 more terms."""
     side, rate = (
         (128, 165e6) if w.itemsizes[0] == 4 else (128, 380e6) if w.n <= 128 else (256, 680e6)
     )
-    flop = 2 * w.m * (w.k + -w.k % 64 + 128 * (not w.is_gradient)) * (w.n + -w.n % side)
+    k = w.k + -w.k % 64
+    m, k = (w.m + 128 * w.groups, k) if w.is_gradient else (w.m, k + 128)
+    flop = 2 * m * k * (w.n + -w.n % side)
     return _kernel_us(w, flop, rate)
 
 

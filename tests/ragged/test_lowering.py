@@ -102,8 +102,8 @@ def test_the_xla_form_makes_no_large_copy_for_each_group(shape):
 @pytest.mark.parametrize(
     ("shape", "options", "sorts"),
     [
-        ((1000, 5000, 8, 2), {}, False),
-        ((1000, 5000, 8, 2), {"implementation": "native"}, True),
+        ((256, 5000, 8, 2), {}, False),
+        ((256, 5000, 8, 2), {"implementation": "native"}, True),
         ((4096, 1024, 512, 16), {}, True),
     ],
     ids=["narrow", "asked for", "wide"],
@@ -111,7 +111,7 @@ def test_the_xla_form_makes_no_large_copy_for_each_group(shape):
 def test_a_vmap_sorts_its_rows_only_where_that_pays(shape, options, sorts):
     batch = (x.update(shape=(2, *x.shape)) for x in operands(*shape))
     text = lowered(jax.vmap(functools.partial(both_passes.__wrapped__, **options)), *batch)
-    assert ("jax_halfops_order_v1" in targets(text)) == sorts
+    assert ("jax_halfops_move_v1" in targets(text)) == sorts
 
 
 @needs_the_kernel
@@ -123,7 +123,7 @@ def test_a_gradient_of_a_vmap_is_not_sorted_because_its_result_is():
             y, pullback = jax.vjp(lambda x: jax.vmap(ho.ragged_dot)(x, rhs, sizes), lhs)
             return (y, *pullback(cotangent))[index]
 
-        return "jax_halfops_order_v1" in targets(lowered(call, *batch))
+        return "jax_halfops_move_v1" in targets(lowered(call, *batch))
 
     assert [sorts(0), sorts(1)] == [True, False]
 

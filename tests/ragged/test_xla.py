@@ -1,6 +1,7 @@
 """Each method of ragged_dot's XLA form, whichever the estimates would choose."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -54,10 +55,9 @@ def test_any_sizes_give_exact_sums_and_keep_a_nan_in_its_group(both_passes):
 
 @pytest.mark.parametrize("method", ["masked", "all_groups", "sorted"])
 def test_each_way_to_run_a_vmap_is_exact_and_keeps_a_nan_in_its_member(method, monkeypatch):
+    mapped = mock.Mock(side_effect=lambda w, _: {"masked" if w.is_gradient else method: 0})
     monkeypatch.setattr(members, "beat_sorting", lambda *_, **__: method != "sorted")
-    monkeypatch.setattr(
-        members, "_methods_us", lambda w, _: {"masked" if w.is_gradient else method: 0}
-    )
+    monkeypatch.setattr(members, "_methods_us", mapped)
     jax.clear_caches()
     rng = np.random.default_rng(0)
     each = [oracle.operands(rng, 37, 9, 14, 5, F16) for _ in range(3)]
@@ -72,7 +72,7 @@ def test_each_way_to_run_a_vmap_is_exact_and_keeps_a_nan_in_its_member(method, m
         with np.errstate(invalid="ignore"):
             expected = zip(*map(oracle.all_three, *given), strict=True)
             oracle.assert_exact(call(*given), map(np.stack, expected))
-    assert ("stablehlo.sort" in call.lower(*given).as_text()) == (method == "sorted")
+    assert mapped.called == (method != "sorted")
     jax.clear_caches()
 
 
