@@ -112,6 +112,10 @@ NAMED = [
     Point("fwd", "bfloat16", 8, 2048, 768, 32, "transposed"),
     Point("all", "bfloat16", 2048, 1024, 512, 16, "vmap"),
     Point("dlhs", "float32", 1000, 5001, 8, 3, "vmap"),
+    Point("dlhs", "float32", 798, 7608, 16, 10, "vmap"),
+    Point("dlhs", "bfloat16 by float32", 23323, 1091, 16, 1),
+    Point("drhs", "bfloat16", 11, 624, 1188, 51),
+    Point("fwd", "bfloat16 by int8", 8, 65536, 64, 2),
     Point("drhs", "bfloat16", 128, 256, 1024, 64, "cast"),
     Point("fwd", "bfloat16 by int8", 131072, 32, 16, 2),
 ]

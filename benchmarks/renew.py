@@ -61,7 +61,7 @@ SCRIPTS = {
     "dense_accuracy": Script(["dense"]),
     "quantized_accuracy": Script([]),  # It runs no kernel and downloads a model, so run it alone.
     "switch_sweep": Script(["top_k"], "--resume --seed 2 --points 168"),
-    "ragged_sweep": Script(["ragged"], "--resume --seed 5 --points 70"),
+    "ragged_sweep": Script(["ragged"], "--resume --seed 8 --points 70"),
     "gemma_layer": Script(["ragged", "top_k"], "--resume"),
     "dot_sweep": Script(["dot"], "--resume --seed 5 --points 60"),
     "dot_rules": Script(["dot"], "--resume --seed 11"),

@@ -152,7 +152,8 @@ def _widened_bias(bias: jax.Array, rhs: Matrices, spec: Spec) -> jax.Array:
 def _promoted(
     lhs: jax.Array, rhs: Matrices, kind: Kind, preferred: Any, implementation: Implementation
 ) -> tuple[jax.Array, Matrices]:
-    """Operands of one dtype, or float rows with matrices that the product unpacks."""
+    """Operands of one dtype, or float rows with matrices that the product unpacks. Half rows stay
+    as they are beside float32 too, so that the product itself rounds their gradient."""
     gives_floats = preferred is None or jnp.issubdtype(preferred, jnp.floating)
     has_floats = jnp.issubdtype(lhs.dtype, jnp.floating) and lhs.dtype.itemsize > 1
     if isinstance(rhs, Quantized):
@@ -162,21 +163,22 @@ def _promoted(
                 f"{describe(lhs)} with preferred_element_type={preferred}; use bfloat16"
             )
         return lhs, rhs
-    if rhs.dtype in one_byte.DTYPES and has_floats and gives_floats and lhs.dtype.itemsize == 2:
+    has_halves = has_floats and gives_floats and lhs.dtype.itemsize == 2
+    if has_halves and rhs.dtype in one_byte.DTYPES:
         return lhs, one_byte.operand(lhs, rhs, kind, implementation)
     common = dtypes.operand_dtype(_OP, lhs, rhs, preferred)
-    return lhs.astype(common), rhs.astype(common)
+    is_kept = has_halves and common == jnp.float32
+    return lhs if is_kept else lhs.astype(common), rhs.astype(common)
 
 
-def _implementation(lhs: jax.Array, rhs: Matrices, spec: Spec, wish: Implementation) -> Any:
-    is_quantized = isinstance(rhs, Quantized)
-    if native.takes(lhs, lhs, spec) and not (is_quantized and lhs.dtype == jnp.float32):
+def _implementation(wider: jax.Array, is_quantized: bool, spec: Spec, wish: Implementation) -> Any:
+    if native.takes(wider, wider, spec) and not (is_quantized and wider.dtype == jnp.float32):
         return wish
     if wish == "native":
         wide = "" if is_quantized else ", or takes float32 at a precision that allows TF32"
         raise TypeError(
             f"{_OP}: implementation='native' takes a half type and gives that or float32{wide}, "
-            f"not {lhs.dtype} to {spec.dtype} at precision={spec.precision}; cast them, or use "
+            f"not {wider.dtype} to {spec.dtype} at precision={spec.precision}; cast them, or use "
             "implementation=None"
         )
     return "xla"
@@ -197,8 +199,9 @@ def _ragged_dot(
     kind = Kind.TRANSPOSED if transpose_rhs else Kind.PLAIN
     _check(lhs, rhs, sizes, offset, kind)
     lhs, rhs = _promoted(lhs, rhs, kind, preferred, implementation)
-    spec = Spec(kind, dtypes.result_dtype(_OP, lhs.dtype, preferred), precision)
-    implementation = _implementation(lhs, rhs, spec, implementation)
+    wider = lhs if isinstance(rhs, Quantized) else rhs
+    spec = Spec(kind, dtypes.result_dtype(_OP, wider.dtype, preferred), precision)
+    implementation = _implementation(wider, isinstance(rhs, Quantized), spec, implementation)
     local_groups = lax.iota(jnp.int32, rhs.shape[0])
     if offset is not None:
         last = jnp.asarray(sizes.size - local_groups.size, jnp.int32)

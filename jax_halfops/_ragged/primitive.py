@@ -1,6 +1,7 @@
 """The primitive of ragged_dot, in the three kinds of `layout`.
 
-`lhs` and `rhs` share a dtype, unless one is the cotangent of a result of another.
+`lhs` and `rhs` share a dtype, unless half rows meet float32 matrices, or one is the cotangent of a
+result of another dtype.
 """
 
 import functools

@@ -72,6 +72,17 @@ def test_one_byte_matrices_are_cast_only_where_that_pays(shape, is_cast):
 
 
 @needs_the_kernel
+def test_half_rows_beside_float32_matrices_get_their_gradient_with_no_cast():
+    def gradient(lhs, rhs, cotangent, sizes):
+        return both_passes.__wrapped__(lhs, rhs, cotangent, sizes, preferred_element_type=F32)[1]
+
+    lhs, *rest = operands(dtype=F32)
+    text = lowered(gradient, lhs.update(dtype=BF16), *rest)
+    assert targets(text) == [TARGET]
+    assert "4096x64xf32" not in text
+
+
+@needs_the_kernel
 def test_a_bias_costs_no_pass_over_the_result():
     lhs, rhs, cotangent, sizes = operands()
     bias = jax.ShapeDtypeStruct((16, 128), BF16)

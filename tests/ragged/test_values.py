@@ -60,6 +60,22 @@ def test_a_transposed_rhs_gives_the_same_and_a_transposed_gradient(implementatio
 
 
 @each_implementation
+@pytest.mark.parametrize(
+    ("shape", "rows", "result"),
+    [((70, 24, 40, 3), BF16, F32), ((300, 9, 5, 2), F16, F32), ((33, 48, 16, 4), BF16, F16)],
+)
+def test_half_rows_by_float32_matrices_are_exact(shape, rows, result, implementation):
+    rng = np.random.default_rng(0)
+    lhs, rhs, cotangent = oracle.operands(rng, *shape, F32)
+    bias, sizes = oracle.whole(rng, rhs[:, 0].shape, F32), oracle.random_sizes(rng, *shape[::3])
+    given = lhs.astype(rows), rhs, cotangent.astype(result), bias, sizes
+    options = {"preferred_element_type": result, "implementation": implementation}
+    results = oracle.both_passes_with_bias(*given, **options)
+    assert [x.dtype for x in results] == [result, rows, F32, F32]
+    oracle.assert_exact(results, oracle.with_bias(*given))
+
+
+@each_implementation
 @pytest.mark.parametrize(("dtype", "bits"), [(F16, 11), (BF16, 15)])
 @pytest.mark.parametrize("m", [4, 16, 128])
 def test_a_float32_cotangent_keeps_its_range_and_digits(m, dtype, bits, implementation):
