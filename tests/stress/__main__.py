@@ -20,7 +20,7 @@ from stress import EXACT_PARTS, PARTS, harness  # noqa: E402
 
 TOOLS = ["racecheck", "initcheck", "memcheck", "synccheck"]
 CLEAN = "ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards"
-SANITIZER_ATTEMPTS = 3  # The tool itself sometimes crashes beside other processes.
+SANITIZER_ATTEMPTS = 6  # The tool itself sometimes crashes as a test starts.
 FIRST_PORT = 49152  # The default of compute-sanitizer.
 
 
