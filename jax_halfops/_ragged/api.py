@@ -40,7 +40,7 @@ def ragged_dot(
     Args:
       lhs: `[m, k]`.
       rhs: `[g, k, n]`, or `Quantized` matrices with `transpose_rhs`. Beside a half `lhs`, int8 and
-        float8_e4m3fn are read as they are, unless a cast is faster.
+        float8_e4m3fn are read as they are, unless they are misaligned or a cast is faster.
       group_sizes: integers, which may be traced. The first `group_sizes[0]` rows meet `rhs[0]`, and
         so on. A negative size counts as 0, and groups stop at row m.
       precision: as in `jax.lax`. Half operands lose nothing at any. By default a GPU may round

@@ -28,7 +28,8 @@ def _groups_of_rows(bounds: jax.Array, m: Any) -> jax.Array:
 
 
 def _places_in_order(bounds: jax.Array, m: Any) -> jax.Array:
-    """What `order` gives if members share no group. Only the unused rows move, to the end."""
+    """The places that `order` would give if members share no group. Their rows are then already
+    sorted, so the used ones close up and the unused ones go to the end."""
     start, used = bounds[:, :1], bounds[:, -1:] - bounds[:, :1]
     totals = running_total(used[:, 0])[:, None]
     rows = lax.iota(jnp.int32, m)[None]

@@ -176,7 +176,8 @@ def _kernel_us(w: Workload, flop: float, rate: float, more_bytes: float = 0) -> 
 
 def direct_us(w: Workload) -> float:
     """The kernel that takes any alignment, in tiles of 32 x 32. It stores four columns at a time
-    if n allows, and else one, which is slow. So are a gradient's rows if they are misaligned."""
+    if n allows, and else one, which is slow. A weight gradient's stores are also slow unless n is
+    a multiple of 8."""
     k = w.k + (-w.k % 32 if w.is_gradient else -w.k % 16 + 16)
     flop = 2 * (w.m + 16 * min(w.m, w.groups)) * k * (w.n + -w.n % 32)
     slowness = 4 if w.n % 4 else 2 if w.is_gradient and w.n % 8 else 0

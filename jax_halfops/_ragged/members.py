@@ -1,7 +1,7 @@
 """A batch of ragged products as a `vmap` of their XLA form.
 
 With few groups or a narrow side, that takes less time than sorting the members' rows into one
-product. Every operand has a leading axis of members.
+product. A *member* is one example of the batch, and every operand has a leading axis of them.
 """
 
 import functools

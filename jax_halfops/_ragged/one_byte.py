@@ -10,7 +10,8 @@ from jax_halfops._ragged import cost
 from jax_halfops._ragged.layout import Kind, Spec
 
 DTYPES = jnp.int8, jnp.float8_e4m3fn
-# A copy costs memory too. That of more than a few weights must gain much, and there is a limit.
+# The cast costs memory. Above _FEW_WEIGHTS it must be _LARGE_GAIN times faster, and above
+# _MOST_WEIGHTS it is made only for matrices that the kernels cannot read.
 _FEW_WEIGHTS, _LARGE_GAIN, _MOST_WEIGHTS = 2 << 20, 1.25, 32 << 20
 
 

@@ -145,7 +145,8 @@ def _of_members(*operands: jax.Array, **params: Any) -> jax.Array:
 
 
 def _sort_members(ctx: Any, *, spec: Spec, implementation: Any) -> Any:
-    """This is decided after differentiation, since a gradient may suit the other way."""
+    """Sorts the batch into one product, unless mapping the XLA form over it is faster. Deciding
+    this at lowering lets each gradient choose differently from its forward product."""
     if members.beat_sorting(*ctx.avals_in, spec=spec, implementation=implementation):
         return None
     as_one = functools.partial(batching.as_one, product, implementation=implementation)

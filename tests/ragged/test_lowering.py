@@ -126,7 +126,7 @@ def test_a_vmap_sorts_its_rows_only_where_that_pays(shape, options, sorts):
 
 
 @needs_the_kernel
-def test_a_gradient_of_a_vmap_is_not_sorted_because_its_result_is():
+def test_a_vmap_may_sort_its_forward_product_but_not_its_gradient():
     batch = [x.update(shape=(2, *x.shape)) for x in operands(800, 7608, 16, 10, F32)]
 
     def sorts(index):
